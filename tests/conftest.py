@@ -1,0 +1,60 @@
+"""Devices, markers and options for all tests.
+
+    pytest                              everything that this machine can run, but the long tests
+    pytest -m gpu -n 12                 the kernels
+    pytest -m long --long               long sequences, random cases and the soak, in one process
+
+A test that takes an `implementation` argument runs once with "xla" and once with "cuda".
+"""
+
+import os
+
+# Before NumPy loads: its thread pools would fight over the cores when tests run in parallel.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import jax
+import pytest
+from configurations import Configuration
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="include the tests marked `long`")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: runs kernels, and skips where no GPU can run them")
+    config.addinivalue_line("markers", "long: takes much of a GPU, and runs only with --long")
+
+    # Workers share the GPU, but the longest sequences need nearly all of it in one piece.
+    alone = config.getoption("--long") and not config.getoption("numprocesses", None)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", str(alone).lower())
+    if alone and "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.97")
+
+
+@pytest.fixture(params=["xla", pytest.param("cuda", marks=pytest.mark.gpu)])
+def implementation(request):
+    return request.param
+
+
+def pytest_make_parametrize_id(val):
+    return val.name if isinstance(val, Configuration) else None
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--long"):
+        long = [item for item in items if item.get_closest_marker("long")]
+        config.hook.pytest_deselected(items=long)
+        items[:] = [item for item in items if item not in long]
+
+
+def pytest_runtest_setup(item):
+    from jax_msa.cuda import support
+
+    if item.get_closest_marker("gpu"):
+        if support.nvidia_gpu() is None:
+            pytest.skip("JAX has no NVIDIA GPU")
+        if obstacle := support.machine_obstacle():
+            pytest.skip(obstacle)
