@@ -1,0 +1,156 @@
+"""The one `custom_vjp`: attention and the index loss over blocks that are already chosen.
+
+It works with symbolic zeros, so a result that the program does not use costs nothing: its forward
+primitive is dead code, and the backward is not asked for its branch.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from jax_msa.core.remat import CONTEXT
+from jax_msa.primitives import LossCotangent, OutputCotangent, Primitives, Visibility
+
+
+class Settings(NamedTuple):
+    """What is static."""
+
+    primitives: Primitives
+    block_size: int
+    scale: float
+    index_scale: float
+    deterministic: bool
+
+
+class Inputs(NamedTuple):
+    """The differentiable operands. Without the index branch there is no loss."""
+
+    query: jax.Array
+    key: jax.Array
+    value: jax.Array
+    index_query: jax.Array | None
+    index_key: jax.Array | None
+
+
+class Outputs(NamedTuple):
+    """The results, before sinks."""
+
+    out: jax.Array  # [B, T, Hq, D]
+    lse: jax.Array  # [B, T, Hq]
+    divergence: jax.Array | None  # [B, T, Hi]
+
+
+class Residuals(NamedTuple):
+    """`out` and `index_lse` are None if no operand of their branch is being differentiated."""
+
+    inputs: Inputs
+    blocks: jax.Array | None
+    visibility: Visibility
+    lse: jax.Array
+    out: jax.Array | None
+    index_lse: jax.Array | None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def attention(
+    settings: Settings, inputs: Inputs, blocks: jax.Array | None, visibility: Visibility
+) -> Outputs:
+    """Attention over `blocks`, or over all visible keys if that is None."""
+    return _evaluate(settings, inputs, blocks, visibility)[0]
+
+
+def _evaluate(
+    settings: Settings, inputs: Inputs, blocks: jax.Array | None, visibility: Visibility
+) -> tuple[Outputs, jax.Array | None]:
+    """The results, and the LSE of the index scores."""
+    primitives, block_size, scale, index_scale, _ = settings
+    query, key, value, index_query, index_key = inputs
+    out, lse = primitives.attend(
+        query, key, value, blocks, visibility, block_size=block_size, scale=scale
+    )
+    out, lse = checkpoint_name(out, CONTEXT), checkpoint_name(lse, CONTEXT)
+    if index_query is None or index_key is None:
+        return Outputs(out, lse, None), None
+    cross, mass, index_lse = primitives.loss_terms(
+        query,
+        key,
+        lse,
+        index_query,
+        index_key,
+        blocks,
+        visibility,
+        block_size=block_size,
+        scale=scale,
+        index_scale=index_scale,
+    )
+    divergence = jnp.where(index_lse == -jnp.inf, 0, cross + mass * index_lse + (1 - mass))
+    divergence = checkpoint_name(divergence, CONTEXT)
+    return Outputs(out, lse, divergence), checkpoint_name(index_lse, CONTEXT)
+
+
+def _forward(settings: Settings, *primals: Any) -> tuple[Outputs, Residuals]:
+    inputs, blocks, visibility = custom_vjp_primal_tree_values(primals)
+    outputs, index_lse = _evaluate(settings, inputs, blocks, visibility)
+    perturbed = [primal is not None and primal.perturbed for primal in primals[0]]
+    return outputs, Residuals(
+        inputs,
+        blocks,
+        visibility,
+        outputs.lse,
+        outputs.out if any(perturbed[:3]) else None,
+        index_lse if any(perturbed[3:]) else None,
+    )
+
+
+def _backward(settings: Settings, saved: Residuals, cotangents: Any) -> tuple[Any, None, None]:
+    d_out, d_lse, d_divergence = (
+        None if isinstance(cotangent, SymbolicZero) else cotangent for cotangent in cotangents
+    )
+    output = _output_cotangent(saved, d_out, d_lse)
+    loss = _loss_cotangent(saved, d_divergence)
+    if output is None and loss is None:
+        return None, None, None
+    gradients = settings.primitives.gradients(
+        saved.inputs.query,
+        saved.inputs.key,
+        saved.lse,
+        output,
+        loss,
+        saved.blocks,
+        saved.visibility,
+        block_size=settings.block_size,
+        scale=settings.scale,
+        index_scale=settings.index_scale,
+        deterministic=settings.deterministic,
+    )
+    dtype = saved.inputs.query.dtype
+    return Inputs(*jax.tree.map(lambda each: each.astype(dtype), gradients)), None, None
+
+
+def _output_cotangent(
+    saved: Residuals, d_out: jax.Array | None, d_lse: jax.Array | None
+) -> OutputCotangent | None:
+    if saved.out is None or (d_out is None and d_lse is None):
+        return None
+    if d_out is None:
+        d_out, delta = jnp.zeros_like(saved.out), jnp.zeros_like(saved.lse)
+    else:
+        delta = jnp.sum(saved.out.astype(jnp.float32) * d_out.astype(jnp.float32), axis=-1)
+    if d_lse is not None:
+        # Whatever the caller made of an empty row's -inf must not reach the keys.
+        delta -= jnp.where(saved.lse == -jnp.inf, 0, d_lse)
+    return OutputCotangent(saved.inputs.value, d_out, delta)
+
+
+def _loss_cotangent(saved: Residuals, d_divergence: jax.Array | None) -> LossCotangent | None:
+    *_, index_query, index_key = saved.inputs
+    if index_query is None or index_key is None or saved.index_lse is None or d_divergence is None:
+        return None
+    return LossCotangent(index_query, index_key, saved.index_lse, d_divergence)
+
+
+attention.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -1,0 +1,80 @@
+"""Rows of block ids: selecting them, and putting them in order.
+
+Short rows are ordered by comparing all pairs, which fuses into a few passes where a sort would not.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jax_msa.core.options import Options
+from jax_msa.primitives import Primitives, Visibility
+
+LONGEST_COMPARED_ROW = 64
+
+
+def choose_blocks(
+    primitives: Primitives,
+    index_query: jax.Array,
+    index_key: jax.Array,
+    visibility: Visibility,
+    options: Options,
+) -> jax.Array:
+    """The forced blocks and the best of the rest, `[B, T, Hi, top_k_blocks]`, in order."""
+    own = _own_block(visibility, options.block_size)
+    first = jnp.arange(options.init_blocks, dtype=jnp.int32)
+    parts = [
+        jnp.where(first <= own - options.local_blocks, first, -1),
+        own - jnp.arange(options.local_blocks, dtype=jnp.int32),
+    ]
+    if options.scored_blocks:
+        candidates = primitives.top_blocks(
+            _for_scoring(index_query, options),
+            _for_scoring(index_key, options),
+            visibility,
+            block_size=options.block_size,
+            count=options.scored_blocks,
+            init_blocks=options.init_blocks,
+            local_blocks=options.local_blocks,
+        )
+        parts.append(candidates.blocks)
+    rows = index_query.shape[:3]
+    parts = [jnp.broadcast_to(part, (*rows, part.shape[-1])) for part in parts]
+    return _ascending(jnp.concatenate(parts, axis=-1))
+
+
+def accept_blocks(block_indices: jax.Array, visibility: Visibility, block_size: int) -> jax.Array:
+    """A caller's ids in order, without those that are negative, future or repeated."""
+    blocks = jnp.where(block_indices <= _own_block(visibility, block_size), block_indices, -1)
+    places = jnp.arange(blocks.shape[-1])
+    if len(places) > LONGEST_COMPARED_ROW:
+        blocks = jnp.sort(blocks)
+        repeated = (blocks == jnp.roll(blocks, 1, axis=-1)) & (places > 0)
+    else:
+        same = blocks[..., None] == blocks[..., None, :]
+        repeated = jnp.any(same & (places < places[:, None]), axis=-1)
+    return _ascending(jnp.where(repeated, -1, blocks))
+
+
+def _own_block(visibility: Visibility, block_size: int) -> jax.Array:
+    """`[B, T, 1, 1]`; negative for a query before the first key."""
+    return ((visibility.position - visibility.start) // block_size)[:, :, None, None]
+
+
+def _for_scoring(array: jax.Array, options: Options) -> jax.Array:
+    """Saturating, and with no scale taken from the data: no token affects another's score."""
+    array = jax.lax.stop_gradient(array)
+    if options.selection_dtype is None:
+        return array
+    largest = float(jnp.finfo(options.selection_dtype).max)
+    return jnp.clip(array, -largest, largest).astype(options.selection_dtype)
+
+
+def _ascending(blocks: jax.Array) -> jax.Array:
+    """Distinct ids in ascending order, followed by -1 for each negative one."""
+    places = jnp.arange(blocks.shape[-1], dtype=jnp.int32)
+    unsigned = jnp.maximum(blocks, -1).astype(jnp.uint32)  # -1 becomes the greatest
+    if len(places) > LONGEST_COMPARED_ROW:
+        return jnp.sort(unsigned).astype(jnp.int32)
+    rank = jnp.sum(unsigned[..., None, :] < unsigned[..., None], axis=-1, dtype=jnp.int32)
+    placed = jnp.where(rank[..., None, :] == places[:, None], blocks[..., None, :], -1)
+    return placed.max(axis=-1, initial=-1)

@@ -1,0 +1,116 @@
+"""Choosing an implementation, and making its primitives fit JAX's transformations."""
+
+import dataclasses
+import functools
+import importlib
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_msa import xla
+from jax_msa.core.operands import Operands
+from jax_msa.core.options import Implementation, Options
+from jax_msa.cuda import support
+from jax_msa.manual_axes import varying_like
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """`Primitives` that run the kernels, jnp, or (for None) whichever suits the platform."""
+
+    implementation: Implementation
+    architecture: str | None = None  # here so that `jit` traces again for another target
+
+    def _call(self, name: str, *arrays: Any, **static: Any) -> Any:
+        def bind(module: Any) -> Callable[..., Any]:
+            return lambda *arrays: varying_like(getattr(module, name)(*arrays, **static), arrays)
+
+        if self.implementation == "xla":
+            function = bind(xla)
+        elif self.implementation == "cuda":
+            function = bind(importlib.import_module("jax_msa.cuda"))
+        else:
+            cuda = importlib.import_module("jax_msa.cuda")
+            function = functools.partial(lax.platform_dependent, cuda=bind(cuda), default=bind(xla))
+        return _without_derivatives(_with_batch_folding(function))(*arrays)
+
+    top_blocks = functools.partialmethod(_call, "top_blocks")
+    attend = functools.partialmethod(_call, "attend")
+    loss_terms = functools.partialmethod(_call, "loss_terms")
+    gradients = functools.partialmethod(_call, "gradients")
+
+
+def choose_backend(operands: Operands, options: Options) -> Backend:
+    """The kernels where they are wanted and can serve, else jnp. Never silent on a GPU."""
+    if options.implementation == "xla":
+        return Backend("xla")
+    obstacle = support.machine_obstacle() or _problem_obstacle(operands, options)
+    if obstacle is None:
+        return Backend(options.implementation, support.architecture())
+    if options.implementation == "cuda":
+        raise ValueError(f"implementation='cuda' cannot serve: {obstacle}. Use 'xla' or None.")
+    if support.nvidia_gpu() is not None:
+        warn_once(obstacle)
+    return Backend("xla")
+
+
+@functools.cache
+def warn_once(obstacle: str) -> None:
+    """Warn of the slower implementation, once for each reason."""
+    warnings.warn(
+        f"jax_msa is using its slower jnp implementation: {obstacle}. "
+        "Pass implementation='xla' to choose it without this warning.",
+        stacklevel=5,
+    )
+
+
+def _problem_obstacle(operands: Operands, options: Options) -> str | None:
+    query, index_query, given = operands.query, operands.index_query, operands.block_indices
+    queries = {"query": query, "index_query": index_query}
+    group = 1
+    if query is not None:
+        group = query.shape[2] // (given if index_query is None else index_query).shape[2]
+    selected = options.top_k_blocks if given is None else given.shape[3]
+    return support.problem_obstacle(
+        dtype=operands.leading[0].dtype,
+        head_sizes={name: array.shape[3] for name, array in queries.items() if array is not None},
+        block_size=options.block_size,
+        group=group,
+        selected=0 if options.warmup else selected,
+    )
+
+
+def _with_batch_folding(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Under `vmap`, fold the mapped axis into the batch axis that leads every array."""
+    folding = jax.custom_batching.custom_vmap(function)
+
+    @folding.def_vmap
+    def rule(size: int, mapped: list[Any], *arrays: Any) -> tuple[Any, Any]:
+        def fold(array: jax.Array, is_mapped: bool) -> jax.Array:
+            return lax.collapse(array if is_mapped else lax.broadcast(array, (size,)), 0, 2)
+
+        def unfold(array: jax.Array) -> jax.Array:
+            return jnp.reshape(array, (size, -1, *array.shape[1:]))
+
+        results = folding(*jax.tree.map(fold, list(arrays), mapped))
+        return jax.tree.map(unfold, results), jax.tree.map(lambda _: True, results)
+
+    return folding
+
+
+def _without_derivatives(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Only a derivative of the `custom_vjp`'s own rules can reach a primitive."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise NotImplementedError(
+            "jax_msa's attention has first derivatives in reverse mode (jax.grad, jax.vjp) only; "
+            "second derivatives are not supported."
+        )
+
+    guarded = jax.custom_jvp(function)
+    guarded.defjvp(refuse)
+    return guarded

@@ -1,0 +1,57 @@
+"""Where the tokens of a context-parallel shard stand in the whole sequence."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_msa.parallel import ContextParallel, unzigzag, zigzag
+
+
+def shard_count(parallel: ContextParallel | None) -> int:
+    """The number of shards; 1 without context parallelism."""
+    if parallel is None:
+        return 1
+    try:
+        return lax.axis_size(parallel.axis_name)
+    except NameError:
+        raise ValueError(
+            f"context_parallel names the axis {parallel.axis_name!r}, which is not bound here; "
+            "call inside a jax.shard_map that splits the sequence over it."
+        ) from None
+
+
+def run_starts(parallel: ContextParallel, shard: jax.Array, length: int) -> list[jax.Array]:
+    """Where each of the equal, unbroken runs among a shard's `length` tokens begins."""
+    if parallel.layout == "contiguous":
+        return [shard * length]
+    if length % 2:
+        raise ValueError(
+            f"context_parallel has layout 'zigzag', but a shard holds {length} tokens; "
+            "pad the sequence to a multiple of twice the number of shards."
+        )
+    return [piece * (length // 2) for piece in (shard, 2 * shard_count(parallel) - 1 - shard)]
+
+
+def token_numbers(parallel: ContextParallel | None, length: int) -> jax.Array:
+    """The place in the whole sequence of each of this shard's tokens, `[length]` int32."""
+    if parallel is None:
+        return jnp.arange(length, dtype=jnp.int32)
+    starts = run_starts(parallel, lax.axis_index(parallel.axis_name), length)
+    run = jnp.arange(length // len(starts), dtype=jnp.int32)
+    return jnp.concatenate([start + run for start in starts])
+
+
+def gather_sequence(array: jax.Array, parallel: ContextParallel | None) -> jax.Array:
+    """The whole sequence in its true order, from each shard's `[B, length, ...]`."""
+    if parallel is None:
+        return array
+    whole: jax.Array = lax.all_gather(array, parallel.axis_name, axis=1, tiled=True)
+    return unzigzag(whole, shard_count(parallel)) if parallel.layout == "zigzag" else whole
+
+
+def scatter_sequence(whole: jax.Array, parallel: ContextParallel) -> jax.Array:
+    """The transpose of `gather_sequence`: this shard's part of the sum over shards."""
+    if parallel.layout == "zigzag":
+        whole = zigzag(whole, shard_count(parallel))
+    part: jax.Array = lax.psum_scatter(whole, parallel.axis_name, scatter_dimension=1, tiled=True)
+    return part

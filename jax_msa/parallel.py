@@ -1,0 +1,70 @@
+"""Context parallelism: one sequence split over the devices of a mesh axis."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+__all__ = ["ContextParallel", "unzigzag", "zigzag"]
+
+
+@dataclasses.dataclass(frozen=True)
+class ContextParallel:
+    """How a sequence is split inside `jax.shard_map`, and how its shards exchange keys.
+
+    Attributes:
+      axis_name: the mesh axis (or tuple of axes, or named `vmap` axis) that splits the sequence.
+      strategy: `"all_gather"` collects all keys on every shard. `"ring"` passes them round, so
+        that memory per device falls with the number of shards.
+      layout: `"contiguous"` if shard `i` holds the `i`-th part of the sequence, or `"zigzag"` if
+        the arrays went through `zigzag`, which evens out the causal work.
+    """
+
+    axis_name: Hashable
+    strategy: Literal["all_gather", "ring"] = "all_gather"
+    layout: Literal["contiguous", "zigzag"] = "contiguous"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.axis_name, Hashable) or self.axis_name is None:
+            raise TypeError(f"axis_name is {self.axis_name!r}; pass a name or a tuple of names.")
+        if self.strategy not in ("all_gather", "ring"):
+            raise ValueError(f"strategy is {self.strategy!r}; use 'all_gather' or 'ring'.")
+        if self.layout not in ("contiguous", "zigzag"):
+            raise ValueError(f"layout is {self.layout!r}; use 'contiguous' or 'zigzag'.")
+
+
+def zigzag(x: ArrayLike, shards: int, axis: int = 1) -> jax.Array:
+    """Reorder `axis` so that an even split gives each shard an early and a late piece.
+
+    The sequence is cut into `2 * shards` pieces, and shard `i` gets pieces `i` and
+    `2 * shards - 1 - i`.
+    """
+    return _reorder(x, _zigzag_order(shards), axis)
+
+
+def unzigzag(x: ArrayLike, shards: int, axis: int = 1) -> jax.Array:
+    """The inverse of `zigzag`."""
+    order = _zigzag_order(shards)
+    return _reorder(x, sorted(range(len(order)), key=order.__getitem__), axis)
+
+
+def _zigzag_order(shards: int) -> list[int]:
+    if shards < 1:
+        raise ValueError(f"shards is {shards}; it must be at least 1.")
+    return [piece for shard in range(shards) for piece in (shard, 2 * shards - 1 - shard)]
+
+
+def _reorder(x: ArrayLike, order: Sequence[int], axis: int) -> jax.Array:
+    x = jnp.asarray(x)
+    if not -x.ndim <= axis < x.ndim:
+        raise ValueError(f"axis is {axis}, but x has shape {x.shape}; name its sequence axis.")
+    if x.shape[axis] % len(order):
+        raise ValueError(
+            f"x has length {x.shape[axis]} on axis {axis}; "
+            f"pad it to a multiple of 2 * shards = {len(order)}."
+        )
+    pieces = jnp.split(x, len(order), axis)
+    return jnp.concatenate([pieces[piece] for piece in order], axis)

@@ -1,0 +1,254 @@
+"""Attention, the index loss and their gradients, a tile at a time.
+
+Axes in the products: batch `b`, lane `h` (an index head), the lane's KV heads `c`, their query
+heads `g`, a tile's queries `r` and keys `w`, and channels `d`.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import xlogy
+
+from jax_msa.manual_axes import varying_like
+from jax_msa.primitives import Gradients, LossCotangent, LossTerms, OutputCotangent, Visibility
+from jax_msa.xla.rows import add, read, wide_dtype, write
+from jax_msa.xla.tiles import Tile, for_each_tile
+
+# The running maximum, and the sum of exponentials relative to it.
+Softmax = tuple[jax.Array, jax.Array]
+
+
+def attend(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    blocks: jax.Array | None,
+    visibility: Visibility,
+    *,
+    block_size: int,
+    scale: float,
+) -> tuple[jax.Array, jax.Array]:
+    """See `Primitives.attend`."""
+    shape = query.shape
+    lanes = key.shape[2] if blocks is None else blocks.shape[2]
+    key, value = _split_keys(key, lanes), _split_keys(value, lanes)
+    query = _split_queries(query, lanes, key)
+
+    def step(state: tuple[jax.Array, Softmax], tile: Tile) -> tuple[jax.Array, Softmax]:
+        out, softmax = state
+        logits = _logits(read(query, tile.queries), read(key, tile.keys), tile, scale)
+        softmax, weights, decay = _extend(softmax, tile, logits)
+        share = jnp.einsum("bhrcgw,bhwcd->bhrcgd", weights, read(value, tile.keys))
+        return write(out, tile.queries, read(out, tile.queries) * decay[..., None] + share), softmax
+
+    dtype = wide_dtype(query)
+    state = jnp.zeros(query.shape, dtype), _empty_softmax(query.shape[:-1], dtype)
+    out, (peak, total) = for_each_tile(
+        step,
+        varying_like(state, query, key, value),
+        blocks,
+        visibility,
+        lanes=lanes,
+        key_count=key.shape[1],
+        block_size=block_size,
+    )
+    out = (out / jnp.where(total == 0, 1, total)[..., None]).astype(query.dtype)
+    lse = (peak + jnp.log(total)).astype(jnp.float32)
+    return out.reshape(shape), lse.reshape(shape[:-1])
+
+
+def loss_terms(
+    query: jax.Array,
+    key: jax.Array,
+    lse: jax.Array,
+    index_query: jax.Array,
+    index_key: jax.Array,
+    blocks: jax.Array | None,
+    visibility: Visibility,
+    *,
+    block_size: int,
+    scale: float,
+    index_scale: float,
+) -> LossTerms:
+    """See `Primitives.loss_terms`."""
+    lanes = index_query.shape[2]
+    key = _split_keys(key, lanes)
+    query, lse = _split_queries(query, lanes, key), _split_queries(lse, lanes, key)
+    State = tuple[jax.Array, jax.Array, Softmax]
+
+    def step(state: State, tile: Tile) -> State:
+        cross, mass, softmax = state
+        logits = _logits(read(query, tile.queries), read(key, tile.keys), tile, scale)
+        teacher = _probabilities(logits, read(lse, tile.queries)).mean(axis=(3, 4))
+        scores = _index_scores(
+            read(index_query, tile.queries), read(index_key, tile.keys), tile, index_scale
+        )
+        terms = xlogy(teacher, teacher) - teacher * jnp.where(tile.attended, scores, 0)
+        return (
+            add(cross, tile.queries, terms.sum(axis=-1)),
+            add(mass, tile.queries, teacher.sum(axis=-1)),
+            _extend(softmax, tile, scores)[0],
+        )
+
+    zeros = jnp.zeros(index_query.shape[:-1], wide_dtype(query))
+    state = zeros, zeros, _empty_softmax(zeros.shape, zeros.dtype)
+    cross, mass, (peak, total) = for_each_tile(
+        step,
+        varying_like(state, query, key, lse, index_query, index_key),
+        blocks,
+        visibility,
+        lanes=lanes,
+        key_count=key.shape[1],
+        block_size=block_size,
+    )
+    return LossTerms(*(term.astype(jnp.float32) for term in (cross, mass, peak + jnp.log(total))))
+
+
+def gradients(
+    query: jax.Array,
+    key: jax.Array,
+    lse: jax.Array,
+    output: OutputCotangent | None,
+    loss: LossCotangent | None,
+    blocks: jax.Array | None,
+    visibility: Visibility,
+    *,
+    block_size: int,
+    scale: float,
+    index_scale: float,
+    deterministic: bool,
+) -> Gradients:
+    """See `Primitives.gradients`. They are always repeatable."""
+    del deterministic
+    if loss is not None:
+        lanes = loss.index_query.shape[2]
+    else:
+        lanes = key.shape[2] if blocks is None else blocks.shape[2]
+    keys = _split_keys(key, lanes)
+    split = functools.partial(_split_queries, lanes=lanes, keys=keys)
+    queries, lse = split(query), split(lse)
+    if output is not None:
+        values = _split_keys(output.value, lanes)
+        output = OutputCotangent(values, split(output.d_out), split(output.delta))
+    State = dict[str, jax.Array]
+
+    def step(sums: State, tile: Tile) -> State:
+        q, k = read(queries, tile.queries), read(keys, tile.keys)
+        weights = _probabilities(_logits(q, k, tile, scale), read(lse, tile.queries))
+        shares = {}
+        if output is not None:
+            shares |= _main_shares(q, k, weights, output, tile, scale)
+        if loss is not None:
+            shares |= _index_shares(weights.mean(axis=(3, 4)), loss, tile, index_scale)
+        return {name: add(sums[name], rows, share) for name, (rows, share) in shares.items()}
+
+    def zeros_for_each_lane(like: jax.Array) -> jax.Array:
+        return jnp.zeros((*like.shape[:2], lanes, *like.shape[3:]), wide_dtype(like))
+
+    operands = {}
+    if output is not None:
+        operands |= {"query": queries, "key": keys, "value": keys}
+    if loss is not None:
+        operands |= {"index_query": loss.index_query, "index_key": loss.index_key}
+    sums = for_each_tile(
+        step,
+        varying_like(jax.tree.map(zeros_for_each_lane, operands), query, key, lse, output, loss),
+        blocks,
+        visibility,
+        lanes=lanes,
+        key_count=key.shape[1],
+        block_size=block_size,
+    )
+    result = Gradients(None, None, None, None, None)
+    if output is not None:
+        result = result._replace(
+            query=sums["query"].astype(query.dtype).reshape(query.shape),
+            key=_sum_lanes(sums["key"], key),
+            value=_sum_lanes(sums["value"], key),
+        )
+    if loss is not None:
+        result = result._replace(
+            index_query=sums["index_query"].astype(loss.index_query.dtype),
+            index_key=_sum_lanes(sums["index_key"], loss.index_key),
+        )
+    return result
+
+
+# For each operand, the rows that a tile touches and what it adds to their gradient.
+Shares = dict[str, tuple[jax.Array, jax.Array]]
+
+
+def _main_shares(
+    q: jax.Array,
+    k: jax.Array,
+    weights: jax.Array,
+    output: OutputCotangent,
+    tile: Tile,
+    scale: float,
+) -> Shares:
+    d_out = read(output.d_out, tile.queries)
+    d_weights = jnp.einsum("bhrcgd,bhwcd->bhrcgw", d_out, read(output.value, tile.keys))
+    d_logits = weights * (d_weights - read(output.delta, tile.queries)[..., None]) * scale
+    return {
+        "query": (tile.queries, jnp.einsum("bhrcgw,bhwcd->bhrcgd", d_logits, k)),
+        "key": (tile.keys, jnp.einsum("bhrcgw,bhrcgd->bhwcd", d_logits, q)),
+        "value": (tile.keys, jnp.einsum("bhrcgw,bhrcgd->bhwcd", weights, d_out)),
+    }
+
+
+def _index_shares(teacher: jax.Array, loss: LossCotangent, tile: Tile, scale: float) -> Shares:
+    q, k = read(loss.index_query, tile.queries), read(loss.index_key, tile.keys)
+    student = _probabilities(_index_scores(q, k, tile, scale), read(loss.index_lse, tile.queries))
+    d_scores = (student - teacher) * read(loss.d_loss, tile.queries)[..., None] * scale
+    return {
+        "index_query": (tile.queries, jnp.einsum("bhrw,bhwd->bhrd", d_scores, k)),
+        "index_key": (tile.keys, jnp.einsum("bhrw,bhrd->bhwd", d_scores, q)),
+    }
+
+
+def _split_keys(array: jax.Array, lanes: int) -> jax.Array:
+    """`[B, S, Hkv, D]` as `[B, S, h, c, D]`, where `h` is less than `lanes` if they share heads."""
+    batch, length, heads, size = array.shape
+    return array.reshape(batch, length, min(heads, lanes), -1, size)
+
+
+def _split_queries(array: jax.Array, lanes: int, keys: jax.Array) -> jax.Array:
+    """`[B, T, Hq, ...]` as `[B, T, h, c, g, ...]`."""
+    return array.reshape(*array.shape[:2], lanes, keys.shape[3], -1, *array.shape[3:])
+
+
+def _sum_lanes(gradient: jax.Array, operand: jax.Array) -> jax.Array:
+    """The gradient of `operand`, from those of the lanes that share each of its heads."""
+    return gradient.reshape(*operand.shape[:3], -1, operand.shape[3]).sum(axis=3)
+
+
+def _logits(q: jax.Array, k: jax.Array, tile: Tile, scale: float) -> jax.Array:
+    products = jnp.einsum("bhrcgd,bhwcd->bhrcgw", q, k)
+    return jnp.where(tile.attended[:, :, :, None, None], products * scale, -jnp.inf)
+
+
+def _index_scores(q: jax.Array, k: jax.Array, tile: Tile, scale: float) -> jax.Array:
+    return jnp.where(tile.attended, jnp.einsum("bhrd,bhwd->bhrw", q, k) * scale, -jnp.inf)
+
+
+def _probabilities(logits: jax.Array, lse: jax.Array) -> jax.Array:
+    """`exp(logits - lse)`, and zeros in a row with no key."""
+    return jnp.exp(logits - jnp.where(lse == -jnp.inf, 0, lse)[..., None])
+
+
+def _empty_softmax(shape: tuple[int, ...], dtype: jnp.dtype) -> Softmax:
+    return jnp.full(shape, -jnp.inf, dtype), jnp.zeros(shape, dtype)
+
+
+def _extend(
+    softmax: Softmax, tile: Tile, logits: jax.Array
+) -> tuple[Softmax, jax.Array, jax.Array]:
+    """Take in a tile. Also returns its weights, and the factor by which earlier ones shrink."""
+    peaks, totals = softmax
+    earlier = read(peaks, tile.queries)
+    peak = jnp.maximum(earlier, logits.max(axis=-1))
+    weights = _probabilities(logits, peak)
+    decay = _probabilities(earlier[..., None], peak)[..., 0]
+    total = read(totals, tile.queries) * decay + weights.sum(axis=-1)
+    return (write(peaks, tile.queries, peak), write(totals, tile.queries, total)), weights, decay

@@ -1,0 +1,93 @@
+"""Moving chosen rows of `[B, length, H, ...]` arrays, and looping over groups of rows.
+
+Each batch row and head is a *lane* with row numbers of its own, `[B, H, R]`. A number past the end
+marks an idle place: it reads zeros and writes nothing. A lane's numbers are distinct, so no two
+writes ever meet, and the result is repeatable on every platform.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_msa.manual_axes import varying_like
+
+State = TypeVar("State")
+
+NO_LABEL = 2**31 - 1
+
+
+def count_up(length: int) -> jax.Array:
+    """`0 .. length - 1` as int32, with or without `jax_enable_x64`."""
+    return jnp.arange(length, dtype=jnp.int32)
+
+
+def wide_dtype(array: jax.Array) -> jnp.dtype:
+    """The dtype in which to compute on `array`: float32, or float64 if it has that already."""
+    return jnp.dtype(jnp.float64 if array.dtype == jnp.float64 else jnp.float32)
+
+
+def idle_unless(active: jax.Array, rows: jax.Array, length: int) -> jax.Array:
+    """`rows` where `active`, and distinct numbers from `length` on elsewhere."""
+    return jnp.where(active, rows, length + count_up(rows.shape[-1]))
+
+
+def _index(array: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Lanes share the heads of an array that has fewer heads than there are lanes."""
+    batch, lanes, _ = rows.shape
+    head = count_up(lanes) // (lanes // array.shape[2])
+    return count_up(batch)[:, None, None], rows, head[:, None]
+
+
+def read(array: jax.Array, rows: jax.Array) -> jax.Array:
+    """The rows `[B, H, R, ...]` of `array`, widened."""
+    picked = array.at[_index(array, rows)].get(mode="clip")
+    active = jnp.expand_dims(rows < array.shape[1], range(3, picked.ndim))
+    return jnp.where(active, picked.astype(wide_dtype(array)), 0)
+
+
+def write(array: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
+    """`array` with `rows` replaced by `values`."""
+    return array.at[_index(array, rows)].set(values, mode="drop", unique_indices=True)
+
+
+def add(array: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
+    """`array` with `values` added to `rows`."""
+    return array.at[_index(array, rows)].add(values, mode="drop", unique_indices=True)
+
+
+def take(array: jax.Array, places: jax.Array) -> jax.Array:
+    """Each lane's `places` `[B, H, R]` of `array` `[B, H or 1, N]`, clipped to its ends."""
+    return jnp.take_along_axis(array, places, axis=-1, mode="clip")
+
+
+def for_each_group(
+    labels: jax.Array,
+    size: int,
+    step: Callable[[State, jax.Array, jax.Array], State],
+    state: State,
+) -> State:
+    """Fold `step(state, label, rows)` over groups of at most `size` rows that share a label.
+
+    `labels` is `[B, H, T, K]`: up to `K` distinct labels for each row, and `NO_LABEL` in unused
+    places. All lanes advance together, each through its own labels in ascending order. `label` is
+    `[B, H, 1]` and `rows` is `[B, H, size]`; a lane that has finished has only idle rows.
+    """
+    batch, lanes, length, _ = labels.shape
+    owners = lax.broadcasted_iota(jnp.int32, labels.shape, 2).reshape(batch, lanes, -1)
+    queue, owners = lax.sort((labels.reshape(owners.shape), owners), num_keys=1)
+    total = jnp.sum(queue != NO_LABEL, axis=-1, keepdims=True, dtype=jnp.int32)
+
+    def advance(carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
+        done, state = carry
+        window = done + count_up(size)
+        ahead = take(queue, window)
+        active = (window < total) & (ahead == ahead[..., :1])
+        label = jnp.where(active[..., :1], ahead[..., :1], 0)
+        state = step(state, label, idle_unless(active, take(owners, window), length))
+        return done + jnp.sum(active, axis=-1, keepdims=True, dtype=jnp.int32), state
+
+    start = varying_like((jnp.zeros_like(total), state), labels)
+    return lax.while_loop(lambda carry: jnp.any(carry[0] < total), advance, start)[1]
