@@ -1,4 +1,4 @@
-"""The launcher, run by XLA's CPU backend against tests/mock_driver.cc, and its trace-time checks."""
+"""The launcher, run by the CPU backend against mock_driver.cc, and its trace-time checks."""
 
 import ctypes
 import functools

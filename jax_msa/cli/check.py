@@ -1,0 +1,124 @@
+"""Describe this installation, and compare the kernels with the jnp implementation on this GPU.
+
+Exits with 1 on a mismatch. Paste the output into a bug report.
+"""
+
+import argparse
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_msa.cli import machine
+from jax_msa.cli.compile import fill_cache
+from jax_msa.cli.programs import Arrays, Program, Shape, compiled
+from jax_msa.cli.shape_options import add_shape_options, chosen_shape
+from jax_msa.cuda import cache, ffi, support
+
+_OPERATIONS = ("select_blocks", "sparse_attention", "warmup_attention")
+_ROUNDINGS = 4  # how far a row may be off, in units of its dtype's precision
+
+
+class Comparison(NamedTuple):
+    name: str
+    error: float
+    limit: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.limit  # False for NaN
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_shape_options(parser)
+    parser.add_argument("--compile-only", action="store_true", help="only fill the kernel cache")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    shape = chosen_shape(arguments)
+    if arguments.compile_only:
+        fill_cache(programs(shape, "cuda"))
+        return 0
+    for name, value in _facts():
+        print(f"{name:16}{value}", flush=True)
+    if machine.gpu_obstacle():
+        print("The kernels do not run here, so there is nothing to compare.")
+        return 0
+    return report(programs(shape, "cuda"))
+
+
+def programs(shape: Shape, implementation: str) -> list[Program]:
+    """Each operation on packed documents, the first of which has more blocks than are selected."""
+    length = sum(_document_lengths(shape))
+    return [Program(name, shape, length, implementation, ("segment_ids",)) for name in _OPERATIONS]
+
+
+def report(programs: list[Program]) -> int:
+    """Prints each comparison, and returns the exit status."""
+    passed = True
+    print(f"\n{programs[0].shape}, {programs[0].length} tokens")
+    for program in programs:
+        for each in compare(program):
+            verdict = "ok" if each.passed else "MISMATCH"
+            figures = f"error {each.error:.1e}, limit {each.limit:.1e}"
+            print(f"{program.operation:18}{each.name:15}{figures}  {verdict}", flush=True)
+            passed &= each.passed
+    print("All results agree." if passed else "The kernels DISAGREE with the jnp implementation.")
+    return int(not passed)
+
+
+def compare(program: Program) -> Iterator[Comparison]:
+    """Judges each result and gradient against the jnp implementation in float32."""
+    operands, cotangents = program.random_inputs()
+    # Whole numbers give exact scores, so both implementations must select the very same blocks.
+    operands |= {name: jnp.round(x) for name, x in operands.items() if name.startswith("index")}
+    lengths = _document_lengths(program.shape)
+    given = {"segment_ids": np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)[None]}
+    found = _by_name(*compiled(program)(operands, cotangents, given))
+
+    exact_shape = program.shape._replace(dtype="float32")
+    reference = dataclasses.replace(program, shape=exact_shape, implementation="xla")
+    widened = jax.tree.map(lambda array: array.astype(jnp.float32), (operands, cotangents))
+    with jax.default_matmul_precision("highest"):
+        expected = _by_name(*compiled(reference)(*widened, given))
+
+    limit = _ROUNDINGS * float(jnp.finfo(program.shape.dtype).eps)
+    for name, values in expected.items():
+        if name == "block_indices":
+            yield Comparison(name, float(np.mean(found[name] != values)), 0)
+        else:
+            yield Comparison(name, _worst_row_error(found[name], values), limit)
+
+
+def _document_lengths(shape: Shape) -> list[int]:
+    return [(shape.top_k_blocks + 6) * shape.block_size + 37, 1, 2 * shape.block_size - 5]
+
+
+def _by_name(gradients: Arrays, results: Arrays) -> dict[str, np.ndarray]:
+    arrays = results | {f"d {name}": gradient for name, gradient in gradients.items()}
+    return {name: np.asarray(array).astype(np.float32) for name, array in arrays.items()}
+
+
+def _worst_row_error(found: np.ndarray, expected: np.ndarray) -> float:
+    """The largest error of one head of one token, relative to its own size plus the usual size."""
+    rows = -1, expected.shape[-1] if expected.ndim == 4 else 1
+    errors = np.linalg.norm((found - expected).reshape(rows), axis=-1)
+    sizes = np.linalg.norm(expected.reshape(rows), axis=-1)
+    return float(np.max(errors / (sizes + np.sqrt(np.mean(sizes**2)))))
+
+
+def _facts() -> Iterator[tuple[str, object]]:
+    yield from machine.versions().items()
+    yield "launcher", ffi.launcher_obstacle or ffi.LAUNCHER
+    yield "kernel cache", cache.directory()
+    device = jax.local_devices()[0]
+    yield "device", f"{device.device_kind}, {jax.local_device_count()} in this process"
+    yield "platform", " ".join(device.client.platform_version.split())
+    if obstacle := machine.gpu_obstacle():
+        yield "implementation", f"xla, because {obstacle}"
+    else:
+        capability = f"the GPU has compute capability {device.compute_capability}"
+        yield "implementation", f"cuda ({support.architecture()}), because {capability}"

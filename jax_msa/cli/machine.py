@@ -1,0 +1,28 @@
+"""What the commands need to know of this machine."""
+
+import platform
+from importlib import metadata
+
+import jax
+
+from jax_msa.cuda import cache, support
+
+
+def versions() -> dict[str, str]:
+    """The versions that a bug report or a benchmark's result should carry."""
+    try:
+        own = metadata.version("jax_msa")
+    except metadata.PackageNotFoundError:
+        own = "not installed"
+    return {
+        "jax_msa": own,
+        "python": platform.python_version(),
+        "jax": jax.__version__,
+        "jaxlib": metadata.version("jaxlib"),
+        "CuTeDSL": cache.compiler_version() or "not installed",
+    }
+
+
+def gpu_obstacle() -> str | None:
+    """Why the kernels cannot run on this machine, whatever `JAX_MSA_ARCH` says, or None."""
+    return "JAX has no NVIDIA GPU" if support.nvidia_gpu() is None else support.machine_obstacle()
