@@ -28,8 +28,20 @@ def run(capsys, *arguments):
     return status, [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
 
-def test_every_variant_runs(capsys):
-    names = [Case("tiny", 256, variant).name for variant in cases.VARIANTS]
+def test_variants_differ_from_the_step_as_named():
+    def lowered(variant):
+        return Case("tiny", 256, variant).program("xla").trace().lower().as_text()
+
+    step = lowered("")
+    for variant, sign in [("fp8", "f8E4M3FN"), ("donated", "tf.aliasing_output")]:
+        assert sign in lowered(variant)
+        assert sign not in step
+    assert Case("tiny", 256, "deterministic").program("xla").deterministic
+
+
+def test_each_kind_of_case_runs(capsys):
+    variants = "donated", "attention", "select", "select-fp8", "select-packed", "random", "pool"
+    names = [Case("tiny", 256, variant).name for variant in variants]
     status, rows = run(capsys, *names)
     assert [(row["case"], row["failures"]) for row in rows] == [(name, {}) for name in names]
     assert status == 0

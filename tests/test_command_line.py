@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from configurations import GROUP4
 
-from jax_msa.cli import check, main, programs
+from jax_msa.cli import COMMANDS, check, main, programs
 from jax_msa.cuda import cache, support
 
 needs_compiler = pytest.mark.skipif(not cache.compiler_version(), reason="CuTeDSL is not installed")
@@ -62,12 +62,29 @@ def test_a_compiled_cache_serves_other_lengths_without_the_compiler(tmp_path):
 
 
 @needs_compiler
-def test_compile_fails_if_the_cache_cannot_be_written(tmp_path):
+def test_compile_fails_if_the_cache_cannot_be_written(monkeypatch, capsys, tmp_path):
     (tmp_path / "file").touch()
-    options = "compile", "--operations", "select_blocks"
-    result = python("-m", "jax_msa", *options, cache_folder=tmp_path / "file")
-    assert result.returncode == 2
-    assert "error: jax_msa cannot store kernels" in result.stderr
+    monkeypatch.setenv("JAX_MSA_CACHE_DIR", str(tmp_path / "file"))
+    monkeypatch.setattr(support, "architecture", lambda: "sm_90a")
+    # A top-k that no other test uses, so that JAX has not traced it before.
+    assert main(["compile", "--operations", "select_blocks", "--top-k-blocks", "2"]) == 2
+    assert "error: jax_msa cannot store kernels" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "operations"),
+    [
+        (["bench", "m3-1M-attention"], ["block_sparse_attention", "select_blocks"]),
+        (["check"], ["select_blocks", "sparse_attention", "warmup_attention"]),
+    ],
+)
+def test_compile_only_covers_what_the_command_runs(monkeypatch, arguments, operations):
+    asked = []
+    monkeypatch.setattr(COMMANDS[arguments[0]], "fill_cache", asked.extend)
+    assert main([*arguments, "--compile-only"]) == 0
+    assert [(each.operation, each.implementation) for each in asked] == [
+        (operation, "cuda") for operation in operations
+    ]
 
 
 @pytest.mark.parametrize(
