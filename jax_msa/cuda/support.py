@@ -32,6 +32,21 @@ def architecture() -> str | None:
     return name
 
 
+def matrix_instruction(architecture: str) -> str:
+    """The fastest that the target has, unless `JAX_MSA_MATRIX` asks for another."""
+    available = ("wgmma", "mma_sync") if architecture == "sm_90a" else ("mma_sync",)
+    name = os.environ.get("JAX_MSA_MATRIX") or available[0]
+    if name not in available:
+        raise ValueError(f"JAX_MSA_MATRIX is {name!r}; {architecture} has {', '.join(available)}.")
+    return name
+
+
+def multiprocessors() -> int:
+    """How many this machine's GPU has, or an H100's where there is none. It affects speed only."""
+    device = nvidia_gpu()
+    return 132 if device is None else int(device.core_count)
+
+
 def machine_obstacle() -> str | None:
     """Why no kernel can run here, or None."""
     if architecture() is not None:

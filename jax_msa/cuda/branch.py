@@ -1,0 +1,109 @@
+"""How the main branch or the index branch is laid before the kernels."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from jax_msa.cuda.kernel import Argument, Fresh, InPlace, Kernel, Tiled
+from jax_msa.cuda.work_list import Plan, Round, WorkList
+from jax_msa.primitives import Visibility
+
+LOG2_E = math.log2(math.e)
+"""The kernels exponentiate in base 2."""
+_COMBINE_THREADS = 256
+
+
+def work_list(
+    query: jax.Array,
+    key: jax.Array,
+    index_heads: int,
+    blocks: jax.Array | None,
+    visibility: Visibility,
+    block_size: int,
+) -> WorkList:
+    selected = None if blocks is None else blocks.shape[-1]
+    plan = Plan.make(query, key.shape[1], index_heads, selected, block_size)
+    return WorkList(plan, blocks, visibility)
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Queries and their keys. An edge brings `group` query heads to each of `parts` key heads."""
+
+    plan: Plan
+    query: jax.Array
+    key: jax.Array
+
+    @property
+    def head_size(self) -> int:
+        return self.query.shape[-1]
+
+    @property
+    def parts(self) -> int:
+        return max(1, self.key.shape[2] // self.plan.index_heads)
+
+    @property
+    def group(self) -> int:
+        return self.query.shape[2] // (self.plan.index_heads * self.parts)
+
+    def rows(self, array: jax.Array) -> Tiled:
+        """An array shaped like the queries, to be gathered."""
+        return Tiled(array, (array.size // self.head_size, self.head_size), self.group)
+
+    def windows(self, array: jax.Array) -> Tiled:
+        """An array shaped like the keys, to be read a window at a time."""
+        batch, keys, heads, size = array.shape
+        return Tiled(array, (batch, keys, heads * size), self.plan.block_size)
+
+    def per_edge(self, *shape: int) -> tuple[int, ...]:
+        """The shape of a round's scratch array."""
+        return self.plan.round_spans, self.parts, self.plan.capacity, *shape
+
+    def slots(self) -> Fresh:
+        return Fresh(self.per_edge(self.group, self.head_size), self.query.dtype)
+
+    def teacher(self) -> Fresh:
+        return Fresh(self.per_edge(self.plan.block_size), self.query.dtype)
+
+    def stream(
+        self, name: str, work: Round, options: dict[str, int] | None = None, /, **arguments: Argument
+    ) -> list[jax.Array]:
+        """Runs a kernel that walks the round's edges."""
+        shape = {"head_size": self.head_size, "block_size": self.plan.block_size, "group": self.group}
+        kernel = Kernel(name, self.query.dtype, shape | (options or {}))
+        return kernel(self.plan.grid(self.group, self.parts), **self._work(work), **arguments)
+
+    def combine(
+        self, work: Round, slots: jax.Array, out: jax.Array, **arguments: Argument
+    ) -> list[jax.Array]:
+        """Sums the round's slots into its rows of `out`."""
+        shape = {"head_size": self.head_size, "group": self.group, "block_threads": _COMBINE_THREADS}
+        threads = self.plan.span_length * self.group * self.head_size // 8
+        grid = -(-threads // _COMBINE_THREADS), self.plan.round_spans, self.parts
+        kernel = Kernel("combine", self.query.dtype, shape)
+        return kernel(grid, **self._work(work), slots=slots, out=InPlace(out), **arguments)
+
+    def _work(self, work: Round) -> dict[str, Argument]:
+        return work.arguments(self.plan.index_heads * self.parts, self.key.shape[2])
+
+
+def teach(main: Branch, work: Round, lse: jax.Array, scale: float) -> jax.Array:
+    """The round's teacher, given the LSE in base 2."""
+    return main.stream(
+        "teacher",
+        work,
+        query=main.rows(main.query),
+        key=main.windows(main.key),
+        lse=lse,
+        scale=scale * LOG2_E,
+        teacher=main.teacher(),
+    )[0]
+
+
+def lesson(teacher: jax.Array) -> Tiled:
+    """A round's teacher as the index branch reads it: summed over an index head's KV heads."""
+    if teacher.shape[1] > 1:
+        teacher = teacher.sum(1, dtype=jnp.float32).astype(teacher.dtype)
+    return Tiled(teacher, (teacher.size // teacher.shape[-1], teacher.shape[-1]), 64)

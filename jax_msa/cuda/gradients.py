@@ -1,0 +1,151 @@
+"""The backward pass."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_msa.cuda import scaling
+from jax_msa.cuda.branch import LOG2_E, Branch, lesson, teach, work_list
+from jax_msa.cuda.attention import dense_heads
+from jax_msa.cuda.kernel import Argument, InPlace
+from jax_msa.cuda.work_list import Round
+from jax_msa.primitives import Gradients, LossCotangent, OutputCotangent, Visibility
+
+
+class _Sums(NamedTuple):
+    """A branch's gradients so far."""
+
+    query: jax.Array
+    keys: list[jax.Array]
+
+
+class _BranchGradient:
+    """What the gradients of the two branches share: their scaling and their accumulators."""
+
+    def __init__(
+        self,
+        branch: Branch,
+        visibility: Visibility,
+        score_bounds: jax.Array,
+        scale: float,
+        deterministic: bool,
+    ):
+        """`score_bounds`, `[B, T, heads]`, bounds the summed magnitudes of a row's score gradients."""
+        self.branch, self.scale, self.deterministic = branch, scale, deterministic
+        self.boost = jnp.ones(len(branch.query), jnp.float32)
+        if branch.query.dtype == jnp.float16:
+            self.boost = scaling.boost(scaling.largest(score_bounds), branch.key, visibility)
+        self.key_sums: list[scaling.KeySum] = []
+        bounds = score_bounds * scaling.row_norms(branch.query) * self.boost[:, None, None]
+        self.add_key_sum(scale / self.boost, bounds)
+
+    def add_key_sum(self, factor: jax.Array, row_bounds: jax.Array) -> None:
+        bound = row_bounds.sum((1, 2)) if self.deterministic else None
+        self.key_sums.append(scaling.KeySum(self.branch.key.shape, factor, bound))
+        self.gains = jnp.stack([each.gain for each in self.key_sums], axis=1)
+
+    def initial(self) -> _Sums:
+        query = self.branch.query
+        return _Sums(lax.empty(query.shape, query.dtype), [each.zeros() for each in self.key_sums])
+
+    def add_round(
+        self, name: str, work: Round, sums: _Sums, /, **arguments: Argument
+    ) -> tuple[_Sums, list[jax.Array]]:
+        """Runs a gradient kernel. Returns the new sums, and the results among `arguments`."""
+        branch, count = self.branch, len(sums.keys)
+        slots, *results = branch.stream(
+            name,
+            work,
+            {"deterministic": self.deterministic},
+            scale=self.scale * LOG2_E,
+            length=branch.plan.keys,
+            gains=self.gains,
+            slots=branch.slots(),
+            **dict(zip(("d_key", "d_value"), map(InPlace, sums.keys), strict=False)),
+            **arguments,
+        )
+        (d_query,) = branch.combine(work, slots, sums.query, gains=self.scale / self.boost)
+        return _Sums(d_query, results[:count]), results[count:]
+
+    def final(self, sums: _Sums) -> list[jax.Array]:
+        pairs = zip(self.key_sums, sums.keys, strict=True)
+        return [sums.query, *(key_sum.gradient(array) for key_sum, array in pairs)]
+
+
+def gradients(
+    query: jax.Array,
+    key: jax.Array,
+    lse: jax.Array,
+    output: OutputCotangent | None,
+    loss: LossCotangent | None,
+    blocks: jax.Array | None,
+    visibility: Visibility,
+    *,
+    block_size: int,
+    scale: float,
+    index_scale: float,
+    deterministic: bool,
+) -> Gradients:
+    if blocks is not None:
+        heads = blocks.shape[2]
+    else:
+        heads = dense_heads(query, key) if loss is None else loss.index_query.shape[2]
+    edges = work_list(query, key, heads, blocks, visibility, block_size)
+    main = Branch(edges.plan, query, key)
+    lse = lse * LOG2_E
+    initial: dict[str, _Sums] = {}
+
+    if output is not None:
+        norms = scaling.row_norms(output.d_out)
+        value_norm = scaling.largest(scaling.row_norms(scaling.seen(output.value, visibility)))
+        bounds = norms * value_norm[:, None, None] + jnp.abs(output.delta)
+        d_main = _BranchGradient(main, visibility, bounds, scale, deterministic)
+        d_main.add_key_sum(jnp.ones_like(d_main.boost), norms)
+        initial["main"] = d_main.initial()
+    if loss is not None:
+        index = Branch(edges.plan, loss.index_query, loss.index_key)
+        d_index = _BranchGradient(index, visibility, 2 * jnp.abs(loss.d_loss), index_scale, deterministic)
+        index_lse, d_loss = loss.index_lse * LOG2_E, loss.d_loss * d_index.boost[:, None, None]
+        initial["index"] = d_index.initial()
+
+    def run(work: Round, sums: dict[str, _Sums]) -> dict[str, _Sums]:
+        updated = {}
+        if output is None:
+            teachers = [teach(main, work, lse, scale)]
+        else:
+            optional: dict[str, Argument] = {"teacher": main.teacher()} if loss else {}
+            if query.dtype == jnp.float16:
+                optional["boosts"] = d_main.boost
+            updated["main"], teachers = d_main.add_round(
+                "backward",
+                work,
+                sums["main"],
+                query=main.rows(query),
+                d_out=main.rows(output.d_out),
+                key=main.windows(key),
+                value=main.windows(output.value),
+                lse=lse,
+                delta=output.delta,
+                **optional,
+            )
+        if loss is not None:
+            updated["index"], _ = d_index.add_round(
+                "index_backward",
+                work,
+                sums["index"],
+                index_query=index.rows(loss.index_query),
+                index_key=index.windows(loss.index_key),
+                teacher=lesson(teachers[0]),
+                lse=index_lse,
+                d_loss=d_loss,
+                teacher_scale=heads / query.shape[2],
+            )
+        return updated
+
+    sums = edges.fold(run, initial, query, key, lse, output, loss)
+    return Gradients(
+        *(d_main.final(sums["main"]) if output else [None] * 3),
+        *(d_index.final(sums["index"]) if loss else [None] * 2),
+    )

@@ -1,0 +1,127 @@
+"""Calls a kernel with named arguments, from which both its compilation and its launch follow."""
+
+import functools
+import hashlib
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jax_msa.cuda import cache, ffi, support
+
+PANEL_BYTES = 128
+VARIANTS: dict[str, int] = {}
+_PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3"}
+_GEOMETRY = struct.Struct("<II")  # Threads and bytes of shared memory, cached after the cubin.
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """An input that the copy engine reads as an array of `shape`, `rows` rows at a time."""
+
+    array: jax.Array
+    shape: tuple[int, ...]
+    rows: int
+
+
+@dataclass(frozen=True)
+class Fresh:
+    """A result that starts uninitialised."""
+
+    shape: tuple[int, ...]
+    dtype: DTypeLike
+
+
+@dataclass(frozen=True)
+class InPlace:
+    """An input that the kernel updates, and so a result."""
+
+    array: jax.Array
+
+
+Argument = jax.Array | Tiled | Fresh | InPlace | int | float
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One of `jax_msa.kernels`, with its compile-time options."""
+
+    name: str
+    dtype: DTypeLike
+    options: Mapping[str, int]
+
+    def __call__(self, grid: tuple[int, int, int], **arguments: Argument) -> list[jax.Array]:
+        """Launches the kernel, and returns its results in the order of their arguments."""
+        operands: list[jax.Array] = []
+        results: list[jax.ShapeDtypeStruct] = []
+        aliases: dict[int, int] = {}
+        parameters: list[ffi.Parameter] = []
+        signature = []
+        operand_count = sum(not isinstance(a, Fresh | int | float) for a in arguments.values())
+        for label, argument in arguments.items():
+            if isinstance(argument, int | float):
+                parameters.append(argument)
+                signature.append((label, "int" if isinstance(argument, int) else "float", 0))
+            elif isinstance(argument, Tiled):
+                itemsize = argument.array.dtype.itemsize
+                box = (*[1] * (len(argument.shape) - 2), argument.rows, PANEL_BYTES // itemsize)
+                parameters.append(ffi.TensorMap(len(operands), argument.shape, box))
+                signature.append((label, "tensor_map", itemsize))
+                operands.append(argument.array)
+            else:
+                array = argument.array if isinstance(argument, InPlace) else argument
+                signature.append((label, "pointer", jnp.dtype(array.dtype).itemsize))
+                if isinstance(argument, InPlace):
+                    aliases[len(operands)] = len(results)
+                if isinstance(argument, Fresh | InPlace):
+                    parameters.append(ffi.Pointer(operand_count + len(results)))
+                    results.append(jax.ShapeDtypeStruct(array.shape, array.dtype))
+                else:
+                    parameters.append(ffi.Pointer(len(operands)))
+                if not isinstance(array, Fresh):
+                    operands.append(array)
+
+        cubin, threads, shared_bytes = self._compiled(signature)
+        return ffi.launch(
+            f"msa_{self.name}",
+            cubin,
+            operands=operands,
+            results=results,
+            aliases=aliases,
+            parameters=parameters,
+            grid=grid,
+            threads=threads,
+            shared_bytes=shared_bytes,
+        )
+
+    def _compiled(self, signature: list[tuple[str, str, int]]) -> tuple[bytes, int, int]:
+        architecture = support.architecture()
+        if architecture is None:
+            raise ValueError(f"The kernels cannot run: {support.machine_obstacle()}.")
+        options = {
+            "instruction": support.matrix_instruction(architecture),
+            "dtype": _PTX_TYPES[jnp.dtype(self.dtype).name],
+            "variant": VARIANTS.get(self.name, 0),
+            **self.options,
+        }
+
+        def build() -> bytes:
+            from jax_msa.kernels.compiler import compile_kernel  # noqa: PLC0415
+
+            cubin, *geometry = compile_kernel(self.name, options, signature, architecture)
+            return bytes(cubin) + _GEOMETRY.pack(*geometry)
+
+        identity = repr((self.name, options, signature, architecture, _source_hash()))
+        entry = cache.cubin(self.name, identity, build)
+        threads, shared_bytes = _GEOMETRY.unpack(entry[-_GEOMETRY.size :])
+        return entry[: -_GEOMETRY.size], threads, shared_bytes
+
+
+@functools.cache
+def _source_hash() -> str:
+    sources = sorted((Path(__file__).parent.parent / "kernels").glob("*.py"))
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in sources)).hexdigest()

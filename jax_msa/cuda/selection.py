@@ -1,0 +1,61 @@
+"""Scores and ranks blocks in one kernel."""
+
+import jax
+import jax.numpy as jnp
+
+from jax_msa.cuda.kernel import PANEL_BYTES, Fresh, Kernel, Tiled
+from jax_msa.primitives import Candidates, Visibility
+
+_NO_DOCUMENT = 2**31 - 1
+_LONG_LIST = 32
+"""Past this many blocks, a thread has the registers for half as many queries."""
+
+
+def top_blocks(
+    index_query: jax.Array,
+    index_key: jax.Array,
+    visibility: Visibility,
+    *,
+    block_size: int,
+    count: int,
+    init_blocks: int,
+    local_blocks: int,
+) -> Candidates:
+    index_query, index_key = _fill_panel(index_query), _fill_panel(index_key)
+    batch, queries, heads, size = index_query.shape
+    _, keys, key_heads, _ = index_key.shape
+    tokens = 128 if count > _LONG_LIST else 256
+
+    start, position = visibility
+    first = jnp.maximum(init_blocks, -start // block_size)
+    last = jnp.minimum((position - start) // block_size - local_blocks, (keys - 1 - start) // block_size)
+    padding = (0, 0), (0, -queries % tokens)
+    starts = jnp.pad(jnp.where(first <= last, start, _NO_DOCUMENT), padding, constant_values=_NO_DOCUMENT)
+
+    options = {
+        "row_bytes": size * index_query.dtype.itemsize,
+        "block_size": block_size,
+        "count": count,
+        "tokens": tokens,
+    }
+    scores, blocks = Kernel("select", index_query.dtype, options)(
+        (starts.size // tokens * heads, 1, 1),
+        index_query=index_query,
+        index_key=Tiled(index_key, (batch, keys, key_heads * size), block_size),
+        starts=starts,
+        lasts=jnp.pad(last, padding),
+        queries=queries,
+        keys=keys,
+        heads=heads,
+        heads_per_key=heads // key_heads,
+        init_blocks=init_blocks,
+        scores=Fresh((batch, queries, heads, count), jnp.float32),
+        blocks=Fresh((batch, queries, heads, count), jnp.int32),
+    )
+    return Candidates(scores, blocks)
+
+
+def _fill_panel(array: jax.Array) -> jax.Array:
+    """Pads rows of 64 one-byte channels with zeros, to the least that the kernel takes."""
+    missing = max(0, PANEL_BYTES // array.dtype.itemsize - array.shape[-1])
+    return jnp.pad(array, [(0, 0)] * 3 + [(0, missing)])

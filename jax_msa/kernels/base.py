@@ -1,0 +1,53 @@
+"""What every kernel has in common."""
+
+from dataclasses import dataclass
+
+from jax_msa.kernels.matrix import INSTRUCTIONS, Matrix
+from jax_msa.kernels.memory import SharedMemory
+from jax_msa.kernels.span import WorkList
+from jax_msa.kernels.stream import Schedule, Sources, Stream
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A kernel's fields are its compile-time options, and `trace` takes its parameters by name."""
+
+    instruction: str
+    dtype: str
+    variant: int
+
+    @property
+    def matrix(self) -> Matrix:
+        return INSTRUCTIONS[self.instruction](self.dtype)
+
+    @property
+    def threads(self) -> int:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class StreamingKernel(Kernel):
+    """A kernel that walks a work list. An edge brings `group` rows of `head_size` channels."""
+
+    head_size: int
+    block_size: int
+    group: int
+
+    @property
+    def schedule(self) -> Schedule:
+        raise NotImplementedError
+
+    @property
+    def threads(self) -> int:
+        return self.schedule.threads
+
+    def stream(self, shared: SharedMemory, work: WorkList, sources: Sources) -> Stream:
+        return Stream(
+            shared,
+            work,
+            sources,
+            self.schedule,
+            head_size=self.head_size,
+            block_size=self.block_size,
+            group=self.group,
+        )

@@ -1,0 +1,95 @@
+"""Sums each row's slots, in a fixed order: partial outputs by their LSE, or partial gradients."""
+
+import math
+from dataclasses import dataclass
+
+from cutlass import Boolean, Float32, Int32, cute
+
+from jax_msa.kernels import ptx
+from jax_msa.kernels.base import Kernel
+from jax_msa.kernels.flow import Registers, Variable, run_time_range
+from jax_msa.kernels.memory import Global, SharedMemory
+from jax_msa.kernels.span import Span, WorkList
+
+CHANNELS = 8
+"""A thread's share of a row: 16 bytes."""
+BATCH = 8
+"""Slots that a thread reads at once."""
+LEAST = -3e38
+
+
+@dataclass(frozen=True)
+class Combine(Kernel):
+    head_size: int
+    group: int
+    block_threads: int
+
+    @property
+    def threads(self) -> int:
+        return self.block_threads
+
+    def trace(
+        self,
+        shared: SharedMemory,
+        work: WorkList,
+        *,
+        slots: Global,
+        out: Global,
+        slot_lse: Global | None = None,
+        lse: Global | None = None,
+        gains: Global | None = None,
+    ) -> None:
+        """Takes `slot_lse` and `lse` for outputs, or a factor for each batch row for gradients."""
+        span = Span(work)
+        BATCH = [8, 4, 16][self.variant]
+        index = cute.arch.block_idx()[0] * self.threads + ptx.thread()
+        row, part = ptx.divide(index, self.head_size // CHANNELS)
+        token, head = ptx.divide(row, self.group)
+        present = token < span.tokens
+        sums = Registers(Float32, CHANNELS, 0.0)
+        peak, total = Variable(LEAST, Float32), Variable(0.0, Float32)
+
+        def weigh(rows: list[Int32], used: list[Boolean]) -> list[Float32]:
+            """Raises the running peak to cover these slots, and returns their weights under it."""
+            assert slot_lse is not None
+            logs = [(slot_lse + r).load(Float32, u, -ptx.INFINITY) for r, u in zip(rows, used, strict=True)]
+            higher = ptx.reduce(ptx.maximum, [peak.value, *logs])
+            decay = ptx.exp2(peak.value - higher)
+            weights = [ptx.exp2(log - higher) for log in logs]
+            sums.assign(value * decay for value in sums)
+            peak.value, total.value = higher, total.value * decay + ptx.reduce(ptx.add, weights)
+            return weights
+
+        for first in run_time_range(span.first_slot, span.end_slot, BATCH):
+            edges = [(first + i) * work.span_length + token for i in range(BATCH)]
+            used = [
+                (work.ranges + span.list_offset + edge).load(Int32, present & (first + i < span.end_slot), -1) >= 0
+                for i, edge in enumerate(edges)
+            ]
+            rows = [(span.scratch_offset + edge) * self.group + head for edge in edges]
+            partials = [
+                (slots.row(r, self.head_size) + part * CHANNELS).load_vector(Int32, 4, u)
+                for r, u in zip(rows, used, strict=True)
+            ]
+            weights = weigh(rows, used) if slot_lse else [Float32(1.0)] * BATCH
+            for weight, words in zip(weights, partials, strict=True):
+                pairs = zip(ptx.unpack(self.dtype, words), sums, strict=True)
+                sums.assign(ptx.fma(value, weight, so_far) for value, so_far in pairs)
+
+        target = span.first_row(token, self.group) + head
+        if gains is not None:
+            gain = (gains + span.batch).load(Float32)
+        else:
+            assert lse is not None
+            gain = ptx.where(total.value != 0.0, ptx.reciprocal(total.value), 0.0)
+            natural = (peak.value + ptx.log2(total.value)) * math.log(2)
+            (lse + target).store([natural], present & (part == 0))
+        words = _transpose_in_quad(ptx.pack(self.dtype, [value * gain for value in sums]))
+        (out.row(target, self.head_size) + part * CHANNELS).store(words, present)
+
+
+def _transpose_in_quad(words: list[Int32]) -> list[Int32]:
+    """Undoes the order in which `fragments.store_slot` leaves a row."""
+    (a, b), (c, d) = ptx.trade(words[0], words[1], 1), ptx.trade(words[2], words[3], 1)
+    (a, c), (b, d) = ptx.trade(a, c, 2), ptx.trade(b, d, 2)
+    return [a, b, c, d]

@@ -1,0 +1,102 @@
+"""Turns a kernel and a parameter list into a cubin with a plain ABI."""
+
+import inspect
+import shlex
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import cutlass
+from cutlass import Float32, Int32, Int64, cute
+from cutlass.experimental.cuda import tensor_map
+
+from jax_msa.kernels.backward import Backward
+from jax_msa.kernels.combine import Combine
+from jax_msa.kernels.forward import Forward
+from jax_msa.kernels.index_backward import IndexBackward
+from jax_msa.kernels.memory import Global, SharedMemory
+from jax_msa.kernels.pipeline import TensorMap
+from jax_msa.kernels.ptx import asm
+from jax_msa.kernels.select import Select
+from jax_msa.kernels.span import WorkList
+from jax_msa.kernels.student import Student
+from jax_msa.kernels.teacher import Teacher
+
+KERNELS: dict[str, Any] = {
+    "select": Select,
+    "forward": Forward,
+    "combine": Combine,
+    "teacher": Teacher,
+    "student": Student,
+    "backward": Backward,
+    "index_backward": IndexBackward,
+}
+
+_TYPES = {
+    "tensor_map": cutlass.GridConstant[tensor_map.TensorMap],
+    "pointer": Int64,
+    "int": Int32,
+    "float": Float32,
+}
+
+
+def compile_kernel(
+    name: str, options: Mapping[str, Any], parameters: Sequence[tuple[str, str, int]], architecture: str
+) -> tuple[bytes, int, int]:
+    """Returns the cubin, its threads and its bytes of shared memory.
+
+    A parameter is a name, a kind and the size of an array's elements. Those whose names start with
+    `work.` make up the kernel's work list.
+    """
+    kernel = KERNELS[name](**options)
+    shared_bytes = 0
+
+    def entry(*values: Any) -> None:
+        nonlocal shared_bytes
+        named = {
+            label: _wrap(value, kind, itemsize)
+            for (label, kind, itemsize), value in zip(parameters, values, strict=True)
+        }
+        work = {label[5:]: named.pop(label) for label in list(named) if label.startswith("work.")}
+        shared = SharedMemory()
+        kernel.trace(shared, *([WorkList(**work)] if work else []), **named)
+        shared_bytes = shared.size
+
+    device = cute.kernel(_declare(entry, [_TYPES[kind] for _, kind, _ in parameters]), preprocess=False)
+    device.set_name_prefix(f"msa_{name}", keep_mangled_name=False, remove_cutlass_symbol=True)
+
+    @cute.jit(preprocess=False)
+    def host(address: Int64) -> None:
+        """Never runs: CuTeDSL compiles a kernel only as part of a launch."""
+        values = [_placeholder(kind, address + 16 * i) for i, (_, kind, _) in enumerate(parameters)]
+        grid = [Int32(address >> axis) for axis in range(3)]  # A constant one would be compiled in.
+        device(*values).launch(grid=grid, block=(kernel.threads, 1, 1), min_blocks_per_mp=1)
+
+    with tempfile.TemporaryDirectory() as folder:
+        flags = shlex.join(["--gpu-arch", architecture, "--keep-cubin", "--dump-dir", folder])
+        cubin = cute.compile(host, Int64(0), options=flags).__cubin__
+    return bytes(cubin), kernel.threads, shared_bytes
+
+
+def _declare(function: Callable[..., None], types: Sequence[Any]) -> Callable[..., None]:
+    """Gives a variadic function the signature from which CuTeDSL derives the ABI."""
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    function.__annotations__ = {f"p{index}": type_ for index, type_ in enumerate(types)}
+    function.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [inspect.Parameter(label, kind, annotation=type_) for label, type_ in function.__annotations__.items()]
+    )
+    return function
+
+
+def _wrap(value: Any, kind: str, itemsize: int) -> Any:
+    if kind == "tensor_map":
+        return TensorMap(Int64(value.get_ptr().toint()), itemsize)
+    asm("", inputs=[value])  # CuTeDSL would drop a parameter that the kernel does not use.
+    return Global(value, itemsize) if kind == "pointer" else value
+
+
+def _placeholder(kind: str, address: Int64) -> Any:
+    """A value that the compiler can neither fold into the kernel nor merge with another."""
+    if kind == "tensor_map":
+        return tensor_map.create_tensor_map_tiled(address, cutlass.BFloat16, [64, 64], [8], [64, 8])
+    return _TYPES[kind](address)

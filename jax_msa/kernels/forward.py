@@ -1,0 +1,61 @@
+"""Attention of each edge's rows over its keys alone, written to the edge's slot."""
+
+from dataclasses import dataclass
+
+from cutlass import Float32, Int32
+
+from jax_msa.kernels import fragments, ptx, softmax
+from jax_msa.kernels.base import StreamingKernel
+from jax_msa.kernels.flow import when
+from jax_msa.kernels.memory import Global, SharedMemory
+from jax_msa.kernels.pipeline import TensorMap
+from jax_msa.kernels.span import Span, WorkList
+from jax_msa.kernels.stream import Schedule, Sources
+
+
+@dataclass(frozen=True)
+class Forward(StreamingKernel):
+    @property
+    def schedule(self) -> Schedule:
+        # A step is a serial chain of product, softmax and product; three at once keep all units busy.
+        return Schedule(consumers=3, stages=6, key_buffers=2, cooperative=False)
+
+    def trace(
+        self,
+        shared: SharedMemory,
+        work: WorkList,
+        *,
+        query: TensorMap,
+        key: TensorMap,
+        value: TensorMap,
+        scale: Float32,
+        slots: Global,
+        slot_lse: Global,
+    ) -> None:
+        stream = self.stream(shared, work, Sources(keys=[key, value], rows=[query]))
+        matrix = self.matrix
+
+        def consume(consumer: Int32) -> None:
+            first_slot = Span(work).scratch_offset * self.group
+            for step in stream.steps(consumer):
+                (queries,), (keys, values) = step.rows, step.keys
+                scores = matrix.start(queries, keys.T)
+                matrix.finish(scores)
+                with when(step.masked):
+                    step.mask(scores, -ptx.INFINITY)
+                powers, shifts = softmax.exponentiate(scores, scale)
+                totals = softmax.row_sums(powers)
+                out = matrix.start(ptx.pack(self.dtype, powers), values)
+                targets = step.slots()
+                matrix.finish(out)
+                step.release()
+
+                for half, target in enumerate(targets):
+                    inverse = ptx.reciprocal(totals[half])
+                    row = [value * inverse for value in fragments.row_values(list(out), half)]
+                    slot, used = first_slot + target, target >= 0
+                    fragments.store_slot(slots.row(slot, self.head_size), ptx.pack(self.dtype, row), used)
+                    lse = ptx.log2(totals[half]) - shifts[half]
+                    (slot_lse + slot).store([lse], used & ((ptx.lane() & 3) == 0))
+
+        stream.run(consume)

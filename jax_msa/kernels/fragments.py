@@ -1,0 +1,95 @@
+"""How a warpgroup's matrix of 64 rows is spread over its threads' registers.
+
+Warp `w` holds rows `16 w` to `16 w + 15`. A thread has two rows, eight apart, and in each run of
+eight columns two neighbouring ones: its value `i` lies in row `own_row(i // 2 % 2)` and column
+`own_column(i)`. Accumulators are laid out so for both matrix instructions, and so is a left operand
+in registers, with each pair of values packed in one word.
+"""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from cutlass import Int32
+
+from jax_msa.kernels import ptx
+from jax_msa.kernels.memory import PANEL_BYTES, Global, Tile
+
+ROWS = 64
+STEP_BYTES = 32
+"""One matrix instruction consumes this much of the contracted axis."""
+
+Value = TypeVar("Value")
+
+
+def own_row(half: Int32 | int) -> Int32:
+    return 16 * ptx.warp() + (ptx.lane() >> 2) + 8 * half
+
+
+def own_column(index: int) -> Int32:
+    return 2 * (ptx.lane() & 3) + (index // 4 * 8 + index % 2)
+
+
+def half_of(index: int) -> int:
+    """Which of the thread's two rows holds value `index`."""
+    return index // 2 % 2
+
+
+def row_values(values: Sequence[Value], half: int) -> list[Value]:
+    return [value for index, value in enumerate(values) if half_of(index) == half]
+
+
+def load_square(tile: Tile, row: Int32 | int, step: Int32 | int, *, by_rows: bool) -> list[Int32]:
+    """Loads 16 stored rows by 32 bytes as four 8 x 8 matrices, transposed if the tile is.
+
+    They come in the order upper left, upper right, lower left, lower right of the storage if
+    `by_rows`, and otherwise with the middle two swapped.
+    """
+    low, high = (ptx.lane() >> 3) & 1, ptx.lane() >> 4
+    down, right = (high, low) if by_rows else (low, high)
+    steps = PANEL_BYTES // STEP_BYTES
+    address = tile.panel(step // steps).chunk(8 * down + (ptx.lane() & 7), step % steps * 2 + right)
+    trans = ".trans" if tile.transposed else ""
+    text = f"ldmatrix.sync.aligned.m8n8.x4{trans}.shared.b16 {ptx.vector(0, 4)}, [$4];"
+    return ptx.asm(text, [Int32] * 4, [address + row * PANEL_BYTES])
+
+
+def load_step(tile: Tile, step: int) -> list[Int32]:
+    """The thread's four words of one step of a left operand."""
+    if tile.transposed:
+        return load_square(tile, 16 * step, ptx.warp(), by_rows=True)
+    return load_square(tile, 16 * ptx.warp(), step, by_rows=False)
+
+
+def load(tile: Tile) -> list[Int32]:
+    """The thread's words of a matrix of 64 rows."""
+    steps = tile.rows // 16 if tile.transposed else tile.row_bytes // STEP_BYTES
+    return [word for step in range(steps) for word in load_step(tile, step)]
+
+
+def store(tile: Tile, words: Sequence[Int32]) -> None:
+    """Writes a 64 x 64 matrix of 16-bit floats."""
+    row = 16 * ptx.warp() + (ptx.lane() & 15)
+    for step in range(4):
+        ptx.asm(
+            f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {ptx.vector(1, 4)};",
+            inputs=[tile.chunk(row, 2 * step + (ptx.lane() >> 4)), *words[4 * step : 4 * step + 4]],
+        )
+
+
+def store_slot(row: Global, words: Sequence[Int32], only_if: ptx.Boolean) -> None:
+    """Writes the thread's part of one row of a slot, 16 bytes at a time.
+
+    Within each 64 bytes, the quad's 4 x 4 words are left transposed; `Combine` puts them back.
+    """
+    row += 8 * (ptx.lane() & 3)
+    for first in range(0, len(words), 4):
+        (row + 8 * first).store(words[first : first + 4], only_if, streaming=True)
+
+
+def widen(left: Sequence[Value], right: Sequence[Value]) -> tuple[list[Value], Int32]:
+    """Trades a thread's two columns in each of two runs of eight for four neighbouring columns.
+
+    Returns them, with the place of the first among the sixteen.
+    """
+    own, other = zip(*(ptx.trade(a, b, 1) for a, b in zip(left, right, strict=True)), strict=True)
+    return [*own, *other], 8 * (ptx.lane() & 1) + 2 * (ptx.lane() & 2)

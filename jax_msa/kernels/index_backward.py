@@ -1,0 +1,65 @@
+"""Gradients of the index branch, from the student less the teacher. A row is an edge."""
+
+from dataclasses import dataclass
+
+from cutlass import Float32, Int32
+
+from jax_msa.kernels import fragments, ptx, softmax
+from jax_msa.kernels.flow import when
+from jax_msa.kernels.fragments import ROWS
+from jax_msa.kernels.gradients import GradientKernel, QueryGradient
+from jax_msa.kernels.memory import Global, SharedMemory
+from jax_msa.kernels.pipeline import TensorMap
+from jax_msa.kernels.span import Span, WorkList
+from jax_msa.kernels.stream import Sources
+
+
+@dataclass(frozen=True)
+class IndexBackward(GradientKernel):
+    def trace(
+        self,
+        shared: SharedMemory,
+        work: WorkList,
+        *,
+        index_query: TensorMap,
+        index_key: TensorMap,
+        teacher: TensorMap,
+        lse: Global,
+        d_loss: Global,
+        scale: Float32,
+        teacher_scale: Float32,
+        length: Int32,
+        gains: Global,
+        slots: Global,
+        d_key: Global,
+    ) -> None:
+        d_query = QueryGradient(self, shared)
+        stream = self.stream(shared, work, Sources([index_key], [index_query], [lse, d_loss], teacher))
+        matrix = self.matrix
+
+        def consume(band: Int32) -> None:
+            own_slots = slots.row(Span(work).scratch_offset, self.head_size)
+            for window, steps in stream.windows():
+                d_keys = self.accumulator()
+                for step in steps:
+                    (queries,), (keys,) = step.rows, step.keys
+                    scores = matrix.start(keys.band(band, ROWS), queries.T)
+                    taught = ptx.unpack(self.dtype, fragments.load(step.teacher.panel(band).T))
+                    matrix.finish(scores)
+                    student = softmax.probabilities(scores, scale, step, band)
+                    terms = zip(student, taught, step.column_scalars(1), strict=True)
+                    scores.assign(ptx.fma(p, -teacher_scale, q) * weight for q, p, weight in terms)
+                    with when(step.masked):  # An unused row's teacher may be anything.
+                        step.mask_transposed(scores, band, 0.0)
+                    d_scores = ptx.pack(self.dtype, list(scores))
+
+                    d_query.share(d_scores, band)
+                    matrix.start(d_scores, queries, into=d_keys)
+                    partials = d_query.start(keys, band)
+                    targets = step.slots()
+                    matrix.finish(d_keys, *(partial for _, partial in partials))
+                    step.release()
+                    d_query.store(partials, own_slots, targets)
+                self.flush(work, window + ROWS * band, length, gains, (d_keys, d_key))
+
+        stream.run(consume)

@@ -1,0 +1,119 @@
+"""Asynchronous copies, the barriers that order them, and the division of warps into roles."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from cutlass import Boolean, Int32, Int64, cute
+
+from jax_msa.kernels import ptx
+from jax_msa.kernels.flow import either, when
+from jax_msa.kernels.memory import PANEL_BYTES, Global, SharedMemory, Tile, publish_shared
+from jax_msa.kernels.ptx import asm
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """An mbarrier, with the parity of the phase in question."""
+
+    address: Int32
+    parity: Int32
+
+    def wait(self) -> None:
+        asm(
+            "{.reg .pred done; RETRY: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;"
+            " @!done bra RETRY;}",
+            inputs=[self.address, self.parity],
+        )
+
+    def arrive(self, expected_bytes: Int32 | int | None = None) -> None:
+        """One arrival on behalf of the whole warp."""
+        cute.arch.sync_warp()
+        inputs = [ptx.lane() == 0, self.address]
+        if expected_bytes is None:
+            asm("@$0 mbarrier.arrive.shared::cta.b64 _, [$1];", inputs=inputs)
+        else:
+            text = "@$0 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;"
+            asm(text, inputs=[*inputs, Int32(expected_bytes)])
+
+    def track_word_copies(self) -> None:
+        """Holds the phase open until this thread's `copy_word`s have landed."""
+        asm("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", inputs=[self.address])
+
+
+class BarrierRing:
+    """A barrier for each of `stages` buffers that are used in turn."""
+
+    def __init__(self, shared: SharedMemory, stages: int, warps: int):
+        self.stages = stages
+        self._address = shared.allocate(8 * stages)
+        with when(ptx.thread() < stages):
+            address = self._address + 8 * ptx.thread()
+            asm(f"mbarrier.init.shared::cta.b64 [$0], {warps};", inputs=[address])
+
+    def __getitem__(self, use: Int32) -> Barrier:
+        """The phase that ends with use number `use` of the ring."""
+        lap, stage = ptx.divide(use, self.stages)
+        return Barrier(self._address + 8 * stage, lap & 1)
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """An array that the copy engine reads a box at a time, with zeros outside its bounds."""
+
+    descriptor: Int64
+    itemsize: int
+
+    def copy_box(self, target: Int32, corner: Sequence[Int32], landed: Barrier) -> None:
+        """Starts the copy of one box. `corner` is outermost first."""
+        asm(
+            f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+            f" [$0], [$1, {ptx.vector(3, len(corner))}], [$2];",
+            inputs=[target, self.descriptor, landed.address, *map(Int32, reversed(corner))],
+        )
+
+    def copy_tile(self, target: Tile, corner: Sequence[Int32], landed: Barrier) -> None:
+        """Starts the copy of a box for each of the tile's panels."""
+        *outer, column = corner
+        for panel in range(target.panels):
+            first = column + panel * PANEL_BYTES // self.itemsize
+            self.copy_box(target.panel(panel).address, [*outer, first], landed)
+
+
+def copy_word(target: Int32, source: Global, only_if: Boolean) -> None:
+    """Starts the copy of a 32-bit word to shared memory, or of a zero."""
+    size = ptx.where(only_if, Int32(4), 0)
+    asm("cp.async.ca.shared.global [$0], [$1], 4, $2;", inputs=[target, source.address, size])
+
+
+def meet(name: Int32 | int, warpgroups: int) -> None:
+    """Waits at a named barrier, 1 to 15."""
+    asm(f"bar.sync $0, {warpgroups * ptx.WARPGROUP};", inputs=[Int32(name)])
+
+
+def signal(name: Int32 | int, warpgroups: int) -> None:
+    """Arrives at a named barrier without waiting."""
+    asm(f"bar.arrive $0, {warpgroups * ptx.WARPGROUP};", inputs=[Int32(name)])
+
+
+_REGISTERS = {2: (40, 232), 3: (32, 160)}
+"""Registers for a producer's thread and a consumer's, by the number of consumer warpgroups."""
+
+
+def specialize(produce: Callable[[], None], consume: Callable[[Int32], None], consumers: int) -> None:
+    """Ends the set-up. Warpgroup 0 then produces, and the others consume, each given its number."""
+    cute.arch.mbarrier_init_fence()
+    publish_shared()
+    cute.arch.barrier()
+    role = ptx.warpgroup()
+
+    def producer() -> None:
+        if consumers in _REGISTERS:
+            cute.arch.setmaxregister_decrease(_REGISTERS[consumers][0])
+        produce()
+
+    def consumer() -> None:
+        if consumers in _REGISTERS:
+            cute.arch.setmaxregister_increase(_REGISTERS[consumers][1])
+        consume(role - 1)
+
+    either(role == 0, producer, consumer)

@@ -1,0 +1,47 @@
+"""The device's view of a work list; `jax_msa.cuda.work_list` builds it and describes it."""
+
+from dataclasses import dataclass
+
+from cutlass import Int32, Int64, cute
+
+from jax_msa.kernels import ptx
+from jax_msa.kernels.memory import Global
+
+
+@dataclass(frozen=True)
+class WorkList:
+    spans: Global
+    round: Global
+    ranges: Global
+    sorted_ranges: Global
+    sorted_edges: Global
+    span_length: Int32
+    capacity: Int32
+    heads: Int32
+    heads_per_key: Int32
+
+
+class Span:
+    """The queries that a thread block serves: a run of tokens of one batch row and one head.
+
+    The grid's second axis counts the round's spans, and its third the KV heads of an index head.
+    """
+
+    def __init__(self, work: WorkList):
+        _, index, part = cute.arch.block_idx()
+        _, spans, parts = cute.arch.grid_dim()
+        record = work.spans.row(work.round.load(Int32) * spans + index, 12)
+        self.begin, self.end, listed, self.limit = record.load_vector(Int32, 4)
+        self.batch, index_head, self._first_token, self.tokens = (record + 4).load_vector(Int32, 4)
+        self.first_slot, self.end_slot = (record + 8).load_vector(Int32, 2)
+        self._work = work
+        self._head = index_head * parts + part
+        self.key_head, _ = ptx.divide(self._head, work.heads_per_key)
+        self.key_heads, _ = ptx.divide(work.heads, work.heads_per_key)
+        self.list_offset = Int64(listed) * Int64(work.capacity)
+        self.scratch_offset = (index * parts + part) * work.capacity
+        """Where the span's edges start in the round's scratch arrays."""
+
+    def first_row(self, token: Int32, group: int) -> Int32:
+        """Where a token of the span starts in an array of `[B * T * heads * group]` rows."""
+        return ((self._first_token + token) * self._work.heads + self._head) * group
