@@ -3,8 +3,10 @@
     pytest                              everything that this machine can run, but the long tests
     pytest -m gpu -n 12                 the kernels
     pytest -m long --long               long sequences, random cases and the soak, in one process
+    pytest -m gpu --compile-kernels     with no GPU, cache the cubins that these tests will need
 
-A test that takes an `implementation` argument runs once with "xla" and once with "cuda".
+A test that takes an `implementation` argument runs once with "xla" and once with "cuda". Where it
+is marked `kernel_variant`, it reaches no new jnp code, and "xla" runs only with --long.
 """
 
 import os
@@ -21,11 +23,19 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="include the tests marked `long`")
+    parser.addoption(
+        "--compile-kernels",
+        action="store_true",
+        help="with no GPU, run each `gpu` test up to its first launch, to fill the kernel cache",
+    )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs kernels, and skips where no GPU can run them")
     config.addinivalue_line("markers", "long: takes much of a GPU, and runs only with --long")
+    config.addinivalue_line("markers", "kernel_variant: its jnp case runs only with --long")
+    if config.getoption("--compile-kernels"):
+        os.environ.setdefault("JAX_MSA_ARCH", "sm_90a")
 
     # Workers share the GPU, but the longest sequences need nearly all of it in one piece.
     alone = config.getoption("--long") and not config.getoption("numprocesses", None)
@@ -43,9 +53,15 @@ def pytest_make_parametrize_id(val):
     return val.name if isinstance(val, Configuration) else None
 
 
+def is_long(item):
+    if item.get_closest_marker("kernel_variant") and not item.get_closest_marker("gpu"):
+        return True
+    return item.get_closest_marker("long") is not None
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--long"):
-        long = [item for item in items if item.get_closest_marker("long")]
+        long = [item for item in items if is_long(item)]
         config.hook.pytest_deselected(items=long)
         items[:] = [item for item in items if item not in long]
 
@@ -53,8 +69,21 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     from jax_msa.cuda import support
 
-    if item.get_closest_marker("gpu"):
+    if item.get_closest_marker("gpu") and not item.config.getoption("--compile-kernels"):
         if support.nvidia_gpu() is None:
             pytest.skip("JAX has no NVIDIA GPU")
         if obstacle := support.machine_obstacle():
             pytest.skip(obstacle)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Tracing a program compiles its kernels; only then does XLA find that it has no GPU."""
+    from jax_msa.cuda import ffi
+
+    try:
+        return (yield)
+    except jax.errors.JaxRuntimeError as error:
+        if item.config.getoption("--compile-kernels") and ffi.TARGET in str(error):
+            pytest.skip("its kernels are compiled")
+        raise

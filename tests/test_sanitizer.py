@@ -1,0 +1,21 @@
+"""Two steps small enough for compute-sanitizer, which reach every kernel with ragged edges.
+
+    XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool memcheck --error-exitcode 1 \
+        python -m pytest tests/test_sanitizer.py
+
+That allocator gives each argument and result an allocation of its own, so that memcheck sees an
+access just outside one. Use `--tool racecheck` for shared memory.
+"""
+
+import cases
+import judge
+import pytest
+from configurations import GROUP4
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("operation", ["sparse", "warmup"])
+def test_small_packed_step(operation):
+    case = cases.draw(GROUP4, 1, 75, 701, segment_ids=cases.documents([3, 677, 21]))
+    judge.check(case, cases.run(operation, case, "cuda"))
