@@ -1,0 +1,129 @@
+"""How closely the index branch's selection follows the main attention, on sampled queries."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jax_msa import core
+from jax_msa.core.operands import INDEX, MAIN, check
+
+
+class Recall(NamedTuple):
+    """Float32 scalars from 0 to 1: means over the sampled queries and the index heads.
+
+    A block's mass is the dense attention that it gets, averaged over the index head's group. The
+    best blocks are the `top_k_blocks` of greatest mass.
+    """
+
+    blocks: jax.Array  # the share of the best blocks that are selected
+    mass: jax.Array  # the share of the best blocks' mass that is selected
+    coverage: jax.Array  # the mass of all selected blocks
+
+
+def measure_recall(
+    query: jax.Array,
+    key: jax.Array,
+    index_query: jax.Array,
+    index_key: jax.Array,
+    *,
+    top_k_blocks: int = 16,
+    block_size: int = 128,
+    local_blocks: int = 1,
+    init_blocks: int = 0,
+    scale: float | None = None,
+    segment_ids: jax.Array | None = None,
+    selection_dtype: DTypeLike | None = None,
+    samples: int = 64,
+) -> Recall:
+    """Compare the blocks that `sparse_attention` selects with those that dense attention favours.
+
+    The arguments are those of `sparse_attention`, with as many queries as keys. Time and memory
+    are linear in length, since only `samples` queries of each row are scored. They are the same
+    on every call, and are spread over the queries that see more than `top_k_blocks` blocks. If no
+    query does, nothing can be missed, and every figure is 1.
+    """
+    options = core.Options(
+        top_k_blocks=top_k_blocks,
+        block_size=block_size,
+        local_blocks=local_blocks,
+        init_blocks=init_blocks,
+        scale=scale,
+        selection_dtype=selection_dtype,
+        implementation="xla",
+    )
+    given = core.Operands(query, key, key, index_query, index_key, segment_ids=segment_ids)
+    query, key, _, index_query, index_key, *_ = jax.lax.stop_gradient(check(given, MAIN + INDEX))
+    batch, length, _, head_dim = query.shape
+    if key.shape[1] != length:
+        raise ValueError(f"query must have key's {key.shape[1]} tokens, but got {length}")
+    if not isinstance(samples, int) or samples < 1:
+        raise ValueError(f"samples must be a positive int, but got {samples!r}")
+
+    positions = core.token_positions(query, segment_ids)
+    has_choice = positions >= top_k_blocks * block_size
+    rows = jnp.arange(batch)
+    scale = head_dim**-0.5 if options.scale is None else options.scale
+
+    def measure(tokens: jax.Array) -> jax.Array:
+        """The three figures, `[3, B]`, for one token of each row."""
+        operands = core.Operands(
+            index_query=index_query[rows, tokens][:, None],
+            index_key=index_key,
+            segment_ids=segment_ids,
+            query_offset=tokens,
+        )
+        selected = core.select(operands, options)[:, 0]
+        logits = scale * _products(query[rows, tokens], key, index_heads=selected.shape[1])
+        mass = _block_mass(logits, tokens, positions[rows, tokens], block_size)
+        return _compare(mass, selected, top_k_blocks).mean(axis=-1)
+
+    figures = jax.lax.map(measure, _spread(has_choice, samples)).mean(axis=0)
+    weights = has_choice.sum(axis=1).astype(jnp.float32)
+    total = jnp.where(weights > 0, figures * weights, 0).sum(axis=1)
+    return Recall(*jnp.where(weights.any(), total / jnp.maximum(weights.sum(), 1), 1))
+
+
+def _spread(allowed: jax.Array, samples: int) -> jax.Array:
+    """`[samples, B]` tokens among those that `allowed`, `[B, T]`, marks."""
+    # Multiples of the golden ratio cover the range evenly, and never fall into step with blocks.
+    fractions = (np.arange(1, samples + 1) * (5**0.5 - 1) / 2 % 1).astype(np.float32)
+    counts = jnp.cumsum(allowed, axis=1, dtype=jnp.int32)
+    ranks = jnp.ceil(fractions * counts[:, -1:]).astype(jnp.int32)
+    return jax.vmap(jnp.searchsorted)(counts, ranks).T
+
+
+def _products(query: jax.Array, key: jax.Array, index_heads: int) -> jax.Array:
+    """`[B, Hi, G, S]`, for one query a row, `[B, Hq, D]`."""
+    batch, length, kv_heads, head_dim = key.shape
+    grouped = query.reshape(batch, kv_heads, -1, head_dim)
+    products = jnp.einsum("bhgd,bshd->bhgs", grouped, key, preferred_element_type=jnp.float32)
+    return products.reshape(batch, index_heads, -1, length)
+
+
+def _block_mass(
+    logits: jax.Array, tokens: jax.Array, positions: jax.Array, block_size: int
+) -> jax.Array:
+    """The attention that each block of the query's document gets, `[B, Hi, blocks]`."""
+    batch, index_heads, _, length = logits.shape
+    logits = jax.vmap(lambda row, start: jnp.roll(row, -start, axis=-1))(logits, tokens - positions)
+    visible = jnp.arange(length) <= positions[:, None, None, None]
+    teacher = jax.nn.softmax(jnp.where(visible, logits, -jnp.inf)).mean(axis=2)
+    teacher = jnp.pad(teacher, ((0, 0), (0, 0), (0, -length % block_size)))
+    return teacher.reshape(batch, index_heads, -1, block_size).sum(axis=-1)
+
+
+def _compare(mass: jax.Array, selected: jax.Array, count: int) -> jax.Array:
+    """`Recall`'s figures, `[3, B, Hi]`, from each block's mass and the selected ids."""
+    best_mass, best = jax.lax.top_k(mass, min(count, mass.shape[-1]))
+    is_selected = (jnp.arange(mass.shape[-1])[:, None] == selected[..., None, :]).any(axis=-1)
+    found = jnp.take_along_axis(is_selected, best, axis=-1)
+    return jnp.stack(
+        [
+            found.astype(jnp.float32).mean(axis=-1),
+            (best_mass * found).sum(axis=-1) / best_mass.sum(axis=-1),
+            (mass * is_selected).sum(axis=-1),
+        ]
+    )
