@@ -1,0 +1,74 @@
+"""Pictures of training curves and of the blocks that a model selects."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+Curve = Sequence[Mapping[str, float]]  # records, each with a "step"
+
+
+def draw(axes: Axes, curve: Curve, name: str, label: str, **style: object) -> None:
+    axes.plot([at["step"] for at in curve], [at[name] for at in curve], label=label, **style)
+
+
+def save_curves(path: Path, runs: Mapping[str, Mapping[str, Curve]], warmup_steps: int) -> None:
+    """Plot the `"training"` and `"held_out"` curves of the `"sparse"` run, and of any other."""
+    figure = Figure(figsize=(13, 3.8), layout="constrained")
+    language, index, recall = figure.subplots(1, 3)
+    for number, (name, run) in enumerate(runs.items()):
+        color, final = f"C{number}", run["held_out"][-1]["loss"]
+        if any("loss" in record for record in run["training"]):
+            training = [record for record in run["training"] if "loss" in record]
+            draw(language, training, "loss", f"{name}, training", color=color, alpha=0.25)
+        label = f"{name}, held out: {final:.3f}"
+        draw(language, run["held_out"], "loss", label, color=color, marker="o", markersize=4)
+    draw(index, runs["sparse"]["training"], "index_loss", "training")
+    for name in ("block_recall", "mass_recall", "coverage"):
+        draw(recall, runs["sparse"]["held_out"], name, name.replace("_", " "), marker="o")
+    language.set(title="Language-model loss", ylabel="nats a token")
+    index.set(title="Index loss, summed over layers", ylabel="nats a token")
+    recall.set(title="Selection on held-out text", ylim=(0, 1))
+    for axes in (language, index, recall):
+        axes.axvline(warmup_steps, color="gray", linestyle=":", label="end of warm-up")
+        axes.set_xlabel("step")
+        axes.legend(frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def selection_picture(
+    block_indices: np.ndarray, segment_ids: np.ndarray, block_size: int
+) -> np.ndarray:
+    """How often each stretch of `block_size` queries selects each stretch of keys, from 0 to 1.
+
+    `block_indices` is `[T, Hi, K]`, and counts from each document's start.
+    """
+    length, heads, _ = block_indices.shape
+    tokens = np.arange(length)
+    is_first = np.diff(segment_ids, prepend=segment_ids[0] - 1) != 0
+    starts = np.maximum.accumulate(np.where(is_first, tokens, 0))
+    queries, head, place = np.nonzero(block_indices >= 0)
+    keys = starts[queries] // block_size + block_indices[queries, head, place]
+    stretches = np.bincount(tokens // block_size)
+    picture = np.zeros((len(stretches), len(stretches)))
+    np.add.at(picture, (queries // block_size, keys), 1)
+    return picture / (heads * stretches[:, None])
+
+
+def save_selection(
+    path: Path, block_indices: np.ndarray, segment_ids: np.ndarray, block_size: int
+) -> None:
+    """Draw one sequence's `[layers, T, Hi, K]` selection, for up to four layers."""
+    layers = np.unique(np.linspace(0, len(block_indices) - 1, 4).round().astype(int))
+    figure = Figure(figsize=(3.2 * len(layers) + 1, 3.4), layout="constrained")
+    row = figure.subplots(1, len(layers), sharey=True, squeeze=False)[0]
+    for axes, layer in zip(row, layers, strict=True):
+        picture = selection_picture(block_indices[layer], segment_ids, block_size)
+        end = len(picture) * block_size
+        image = axes.imshow(picture, cmap="Blues", vmin=0, vmax=1, extent=(0, end, end, 0))
+        axes.set(title=f"Layer {layer}", xlabel="key")
+    row[0].set_ylabel("query")
+    figure.colorbar(image, ax=row, label="share that select the block")
+    figure.savefig(path, dpi=110)
