@@ -7,9 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_msa.cuda.branch import LOG2_E, Branch, lesson, teach, work_list
-from jax_msa.cuda.kernel import Fresh, InPlace
-from jax_msa.cuda.work_list import Round
+from jax_msa.cuda.kernel import Fresh, InPlace, Kernel, Tiled
+from jax_msa.cuda.work_list import Round, check_rows, seen_keys
 from jax_msa.primitives import LossTerms, Visibility
+
+_DENSE_TILE = 128
+"""The queries and the keys that the dense kernel takes at once."""
 
 
 def attend(
@@ -22,8 +25,9 @@ def attend(
     block_size: int,
     scale: float,
 ) -> tuple[jax.Array, jax.Array]:
-    heads = dense_heads(query, key) if blocks is None else blocks.shape[2]
-    edges = work_list(query, key, heads, blocks, visibility, block_size)
+    if blocks is None:
+        return _attend_densely(query, key, value, visibility, scale)
+    edges = work_list(query, key, blocks.shape[2], blocks, visibility, block_size)
     main = Branch(edges.plan, query, key)
 
     def run(work: Round, results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -44,10 +48,38 @@ def attend(
     return edges.fold(run, empty, query, key, value)
 
 
-def dense_heads(query: jax.Array, key: jax.Array) -> int:
-    """With no index heads to follow: the fewest groups of query heads that the kernels can take."""
-    heads, key_heads = query.shape[2], key.shape[2]
-    return heads // max(size for size in range(1, 33) if heads // key_heads % size == 0)
+def _attend_densely(
+    query: jax.Array, key: jax.Array, value: jax.Array, visibility: Visibility, scale: float
+) -> tuple[jax.Array, jax.Array]:
+    batch, queries, heads, size = query.shape
+    _, keys, key_heads, _ = key.shape
+    check_rows(query, keys)
+    padding = (0, 0), (0, -queries % _DENSE_TILE)
+    firsts = jnp.pad(jnp.clip(visibility.start, 0, keys), padding, constant_values=keys)
+    lasts = jnp.pad(jnp.clip(visibility.position, -1, keys - 1), padding, constant_values=-1)
+    firsts, lasts = lax.optimization_barrier((firsts, lasts))  # Too large to fold.
+    extents = jnp.broadcast_arrays(
+        firsts.reshape(batch, -1, _DENSE_TILE).min(2) & -_DENSE_TILE,
+        lasts.reshape(batch, -1, _DENSE_TILE).max(2),
+        seen_keys(visibility, keys)[:, None],
+        jnp.int32(0),
+    )
+    out, lse = Kernel("dense_forward", query.dtype, {"head_size": size})(
+        (firsts.size // _DENSE_TILE * heads, 1, 1),
+        query=Tiled(query, (batch, queries, heads * size), _DENSE_TILE),
+        key=Tiled(key, (batch, keys, key_heads * size), _DENSE_TILE),
+        value=Tiled(value, (batch, keys, key_heads * size), _DENSE_TILE),
+        firsts=firsts,
+        lasts=lasts,
+        extents=jnp.stack(extents, axis=-1),
+        queries=queries,
+        heads=heads,
+        heads_per_key=heads // key_heads,
+        scale=scale * LOG2_E,
+        out=Fresh(query.shape, query.dtype),
+        lse=Fresh(query.shape[:3], jnp.float32),
+    )
+    return out, lse
 
 
 def loss_terms(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from jax_msa.cuda import work_list as work_list_module
 from jax_msa.cuda.kernel import Argument, Fresh, InPlace, Kernel, Tiled
 from jax_msa.cuda.work_list import Plan, Round, WorkList
 from jax_msa.primitives import Visibility
@@ -48,8 +49,10 @@ class Branch:
     def group(self) -> int:
         return self.query.shape[2] // (self.plan.index_heads * self.parts)
 
-    def rows(self, array: jax.Array) -> Tiled:
+    def rows(self, array: jax.Array) -> Tiled | jax.Array:
         """An array shaped like the queries, to be gathered."""
+        if self.group < work_list_module.LEAST_BOX_ROWS:
+            return array
         return Tiled(array, (array.size // self.head_size, self.head_size), self.group)
 
     def windows(self, array: jax.Array) -> Tiled:

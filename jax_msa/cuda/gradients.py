@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_msa.cuda import scaling
+from jax_msa.cuda import scaling, support
 from jax_msa.cuda.branch import LOG2_E, Branch, lesson, teach, work_list
-from jax_msa.cuda.attention import dense_heads
 from jax_msa.cuda.kernel import Argument, InPlace
 from jax_msa.cuda.work_list import Round
 from jax_msa.primitives import Gradients, LossCotangent, OutputCotangent, Visibility
@@ -91,7 +90,7 @@ def gradients(
     if blocks is not None:
         heads = blocks.shape[2]
     else:
-        heads = dense_heads(query, key) if loss is None else loss.index_query.shape[2]
+        heads = _dense_heads(query, key) if loss is None else loss.index_query.shape[2]
     edges = work_list(query, key, heads, blocks, visibility, block_size)
     main = Branch(edges.plan, query, key)
     lse = lse * LOG2_E
@@ -149,3 +148,9 @@ def gradients(
         *(d_main.final(sums["main"]) if output else [None] * 3),
         *(d_index.final(sums["index"]) if loss else [None] * 2),
     )
+
+
+def _dense_heads(query: jax.Array, key: jax.Array) -> int:
+    """With no index heads to follow: the fewest groups of query heads that the kernels can take."""
+    heads, per_key = query.shape[2], query.shape[2] // key.shape[2]
+    return heads // max(size for size in range(1, support.MAX_GROUP + 1) if per_key % size == 0)

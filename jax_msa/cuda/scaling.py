@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from jax_msa.cuda.work_list import seen_keys
 from jax_msa.primitives import Visibility
 
 
@@ -23,7 +24,7 @@ def row_norms(array: jax.Array) -> jax.Array:
 
 def seen(array: jax.Array, visibility: Visibility) -> jax.Array:
     """Keys or values, with zeros past the last query."""
-    visible = jnp.arange(array.shape[1]) <= visibility.position.max(1, keepdims=True)
+    visible = jnp.arange(array.shape[1]) < seen_keys(visibility, array.shape[1])[:, None]
     return jnp.where(visible[..., None, None], array, 0)
 
 

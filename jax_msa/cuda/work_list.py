@@ -32,6 +32,7 @@ EDGES_PER_WINDOW = 64
 ROUND_BYTES = 1 << 30
 """The slots of a round, unless one span needs more."""
 MAX_SPAN_BYTES = 2 << 30
+LEAST_BOX_ROWS = 4
 STEPS_PER_THREAD_BLOCK = 4
 """The least work that is worth a thread block."""
 
@@ -65,16 +66,10 @@ class Plan:
         spans = batch * index_heads * -(-queries // length)
         rounds = -(-spans // max(1, ROUND_BYTES // (length * slots * edge_bytes)))
         plan = cls(batch, queries, keys, index_heads, block_size, slots, length, -(-spans // rounds))
-        counts = {"query or key rows": batch * max(queries, keys) * heads}
+        check_rows(query, keys)
         if selected is not None:
-            counts["selected blocks"] = spans * plan.capacity
-            counts["windows of keys, over all spans"] = spans * windows
-        for what, count in counts.items():
-            if count >= 2**31:
-                raise ValueError(
-                    f"query has shape {query.shape}, which makes {count:,} {what}; the kernels "
-                    "count to 2^31 in one call. Split the batch, the heads or the sequence."
-                )
+            _check_count(query, spans * plan.capacity, "selected blocks")
+            _check_count(query, spans * windows, "windows of keys, over all spans")
         return plan
 
     @property
@@ -233,10 +228,29 @@ class WorkList:
         batch, head, chunk = jnp.unravel_index(span, (plan.batch, plan.index_heads, plan.chunks))
         token = chunk * plan.span_length
         tokens = jnp.where(span < plan.spans, jnp.minimum(plan.queries - token, plan.span_length), 0)
-        limit = jnp.minimum(self._visibility.position.max(1) + 1, plan.keys)[batch]
+        limit = seen_keys(self._visibility, plan.keys)[batch]
         fields = [begin, end, listed, limit, batch, head, batch * plan.queries + token, tokens]
         fields += [first_slot, end_slot, 0, 0]
         return jnp.stack(jnp.broadcast_arrays(*fields), axis=1).astype(jnp.int32)
+
+
+def check_rows(query: jax.Array, keys: int) -> None:
+    batch, queries, heads, _ = query.shape
+    _check_count(query, batch * max(queries, keys) * heads, "rows of queries or keys")
+
+
+def _check_count(query: jax.Array, count: int, what: str) -> None:
+    if count >= 2**31:
+        raise ValueError(
+            f"query has shape {query.shape}, which makes {count:,} {what}; the kernels count to "
+            "2^31 in one call. Split the batch, the heads or the sequence."
+        )
+
+
+def seen_keys(visibility: Visibility, keys: int) -> jax.Array:
+    """For each batch row, the end of the keys that any query sees. NaN may lie past it."""
+    # Without the barrier XLA spends seconds folding the maximum of an iota.
+    return jnp.minimum(lax.optimization_barrier(visibility.position).max(1) + 1, keys)
 
 
 def _count(size: int) -> jax.Array:

@@ -21,8 +21,8 @@ class Backward(GradientKernel):
         shared: SharedMemory,
         work: WorkList,
         *,
-        query: TensorMap,
-        d_out: TensorMap,
+        query: TensorMap | Global,
+        d_out: TensorMap | Global,
         key: TensorMap,
         value: TensorMap,
         lse: Global,
@@ -39,7 +39,7 @@ class Backward(GradientKernel):
         """`boosts` holds, for each batch row, a factor that lifts score gradients into float16."""
         head_sums = HeadSums(self, shared) if teacher else None
         d_query = QueryGradient(self, shared)
-        stream = self.stream(shared, work, Sources([key, value], [query, d_out], [lse, delta]))
+        stream = self.stream(shared, Sources([key, value], [query, d_out], [lse, delta]))
         matrix = self.matrix
 
         def consume(band: Int32) -> None:
@@ -81,4 +81,4 @@ class Backward(GradientKernel):
                     step.release()
                 self.flush(work, window + ROWS * band, length, gains, (d_keys, d_key), (d_values, d_value))
 
-        stream.run(consume)
+        self.run(stream, work, consume)

@@ -1,9 +1,14 @@
 """What every kernel has in common."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from cutlass import Int32
 
 from jax_msa.kernels.matrix import INSTRUCTIONS, Matrix
 from jax_msa.kernels.memory import SharedMemory
+from jax_msa.kernels.pipeline import specialize
+from jax_msa.kernels.producer import Producer
 from jax_msa.kernels.span import WorkList
 from jax_msa.kernels.stream import Schedule, Sources, Stream
 
@@ -41,13 +46,15 @@ class StreamingKernel(Kernel):
     def threads(self) -> int:
         return self.schedule.threads
 
-    def stream(self, shared: SharedMemory, work: WorkList, sources: Sources) -> Stream:
+    def stream(self, shared: SharedMemory, sources: Sources) -> Stream:
         return Stream(
             shared,
-            work,
             sources,
             self.schedule,
             head_size=self.head_size,
             block_size=self.block_size,
             group=self.group,
         )
+
+    def run(self, stream: Stream, work: WorkList, consume: Callable[[Int32], None]) -> None:
+        specialize(lambda: Producer(stream, work).run(), consume, self.schedule.consumers)

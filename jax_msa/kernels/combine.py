@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cutlass import Boolean, Float32, Int32, cute
 
-from jax_msa.kernels import ptx
+from jax_msa.kernels import fragments, ptx
 from jax_msa.kernels.base import Kernel
 from jax_msa.kernels.flow import Registers, Variable, run_time_range
 from jax_msa.kernels.memory import Global, SharedMemory
@@ -15,7 +15,6 @@ CHANNELS = 8
 """A thread's share of a row: 16 bytes."""
 BATCH = 8
 """Slots that a thread reads at once."""
-LEAST = -3e38
 
 
 @dataclass(frozen=True)
@@ -41,13 +40,12 @@ class Combine(Kernel):
     ) -> None:
         """Takes `slot_lse` and `lse` for outputs, or a factor for each batch row for gradients."""
         span = Span(work)
-        BATCH = [8, 4, 16][self.variant]
         index = cute.arch.block_idx()[0] * self.threads + ptx.thread()
         row, part = ptx.divide(index, self.head_size // CHANNELS)
         token, head = ptx.divide(row, self.group)
         present = token < span.tokens
         sums = Registers(Float32, CHANNELS, 0.0)
-        peak, total = Variable(LEAST, Float32), Variable(0.0, Float32)
+        peak, total = Variable(ptx.LEAST_FINITE, Float32), Variable(0.0, Float32)
 
         def weigh(rows: list[Int32], used: list[Boolean]) -> list[Float32]:
             """Raises the running peak to cover these slots, and returns their weights under it."""
@@ -84,12 +82,5 @@ class Combine(Kernel):
             gain = ptx.where(total.value != 0.0, ptx.reciprocal(total.value), 0.0)
             natural = (peak.value + ptx.log2(total.value)) * math.log(2)
             (lse + target).store([natural], present & (part == 0))
-        words = _transpose_in_quad(ptx.pack(self.dtype, [value * gain for value in sums]))
+        words = fragments.transpose_in_quad(ptx.pack(self.dtype, [value * gain for value in sums]))
         (out.row(target, self.head_size) + part * CHANNELS).store(words, present)
-
-
-def _transpose_in_quad(words: list[Int32]) -> list[Int32]:
-    """Undoes the order in which `fragments.store_slot` leaves a row."""
-    (a, b), (c, d) = ptx.trade(words[0], words[1], 1), ptx.trade(words[2], words[3], 1)
-    (a, c), (b, d) = ptx.trade(a, c, 2), ptx.trade(b, d, 2)
-    return [a, b, c, d]

@@ -12,6 +12,7 @@ from cutlass.experimental.cuda import tensor_map
 
 from jax_msa.kernels.backward import Backward
 from jax_msa.kernels.combine import Combine
+from jax_msa.kernels.dense_forward import DenseForward
 from jax_msa.kernels.forward import Forward
 from jax_msa.kernels.index_backward import IndexBackward
 from jax_msa.kernels.memory import Global, SharedMemory
@@ -25,6 +26,7 @@ from jax_msa.kernels.teacher import Teacher
 KERNELS: dict[str, Any] = {
     "select": Select,
     "forward": Forward,
+    "dense_forward": DenseForward,
     "combine": Combine,
     "teacher": Teacher,
     "student": Student,

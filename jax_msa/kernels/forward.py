@@ -18,21 +18,21 @@ class Forward(StreamingKernel):
     @property
     def schedule(self) -> Schedule:
         # A step is a serial chain of product, softmax and product; three at once keep all units busy.
-        return Schedule(consumers=3, stages=6, key_buffers=2, cooperative=False)
+        return Schedule(consumers=3, cooperative=False, gatherers=3, stages=6, key_buffers=2)
 
     def trace(
         self,
         shared: SharedMemory,
         work: WorkList,
         *,
-        query: TensorMap,
+        query: TensorMap | Global,
         key: TensorMap,
         value: TensorMap,
         scale: Float32,
         slots: Global,
         slot_lse: Global,
     ) -> None:
-        stream = self.stream(shared, work, Sources(keys=[key, value], rows=[query]))
+        stream = self.stream(shared, Sources(keys=[key, value], rows=[query]))
         matrix = self.matrix
 
         def consume(consumer: Int32) -> None:
@@ -58,4 +58,4 @@ class Forward(StreamingKernel):
                     lse = ptx.log2(totals[half]) - shifts[half]
                     (slot_lse + slot).store([lse], used & ((ptx.lane() & 3) == 0))
 
-        stream.run(consume)
+        self.run(stream, work, consume)

@@ -86,6 +86,19 @@ def store_slot(row: Global, words: Sequence[Int32], only_if: ptx.Boolean) -> Non
         (row + 8 * first).store(words[first : first + 4], only_if, streaming=True)
 
 
+def transpose_in_quad(words: Sequence[Int32]) -> list[Int32]:
+    """Transposes the four words of each of a quad's four lanes."""
+    (a, b), (c, d) = ptx.trade(words[0], words[1], 1), ptx.trade(words[2], words[3], 1)
+    (a, c), (b, d) = ptx.trade(a, c, 2), ptx.trade(b, d, 2)
+    return [a, b, c, d]
+
+
+def store_row(row: Global, words: Sequence[Int32], only_if: ptx.Boolean) -> None:
+    """Writes one row of 16-bit floats in its natural order."""
+    quads = [transpose_in_quad(words[first : first + 4]) for first in range(0, len(words), 4)]
+    store_slot(row, [word for quad in quads for word in quad], only_if)
+
+
 def widen(left: Sequence[Value], right: Sequence[Value]) -> tuple[list[Value], Int32]:
     """Trades a thread's two columns in each of two runs of eight for four neighbouring columns.
 

@@ -24,7 +24,7 @@ class GradientKernel(StreamingKernel):
     @property
     def schedule(self) -> Schedule:
         # One key buffer is enough: the next window loads while the last one's gradients go out.
-        return Schedule(self.block_size // ROWS, stages=3, key_buffers=1, cooperative=True)
+        return Schedule(self.block_size // ROWS, cooperative=True, gatherers=3, stages=3, key_buffers=1)
 
     def accumulator(self) -> Registers:
         return Registers(Float32, self.head_size // 2, 0.0)

@@ -1,6 +1,6 @@
 """Gradients of the index branch, from the student less the teacher. A row is an edge."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cutlass import Float32, Int32
 
@@ -11,17 +11,22 @@ from jax_msa.kernels.gradients import GradientKernel, QueryGradient
 from jax_msa.kernels.memory import Global, SharedMemory
 from jax_msa.kernels.pipeline import TensorMap
 from jax_msa.kernels.span import Span, WorkList
-from jax_msa.kernels.stream import Sources
+from jax_msa.kernels.stream import Schedule, Sources
 
 
 @dataclass(frozen=True)
 class IndexBackward(GradientKernel):
+    @property
+    def schedule(self) -> Schedule:
+        # Windows have few steps here, and there is room to load the next one early.
+        return replace(super().schedule, key_buffers=2)
+
     def trace(
         self,
         shared: SharedMemory,
         work: WorkList,
         *,
-        index_query: TensorMap,
+        index_query: TensorMap | Global,
         index_key: TensorMap,
         teacher: TensorMap,
         lse: Global,
@@ -34,7 +39,7 @@ class IndexBackward(GradientKernel):
         d_key: Global,
     ) -> None:
         d_query = QueryGradient(self, shared)
-        stream = self.stream(shared, work, Sources([index_key], [index_query], [lse, d_loss], teacher))
+        stream = self.stream(shared, Sources([index_key], [index_query], [lse, d_loss], teacher))
         matrix = self.matrix
 
         def consume(band: Int32) -> None:
@@ -62,4 +67,4 @@ class IndexBackward(GradientKernel):
                     d_query.store(partials, own_slots, targets)
                 self.flush(work, window + ROWS * band, length, gains, (d_keys, d_key))
 
-        stream.run(consume)
+        self.run(stream, work, consume)

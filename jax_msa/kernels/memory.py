@@ -6,10 +6,13 @@ from dataclasses import dataclass, replace
 import cutlass
 from cutlass import Boolean, Int32, Int64, Numeric, cute
 
+from jax_msa.kernels.flow import when
 from jax_msa.kernels.ptx import asm, vector
 
 PANEL_BYTES = 128
 """The width of the 128-byte swizzle."""
+_RESERVED_BYTES = 1024
+"""The driver keeps this much at the start of a thread block's shared memory."""
 
 
 def _words(count: int) -> str:
@@ -108,7 +111,7 @@ class Tile:
         return replace(self, address=self.address + index * self.size)
 
     def band(self, index: Int32 | int, rows: int) -> "Tile":
-        """The rows from `index * rows` on, `rows` being a multiple of 8."""
+        """The rows from `index * rows` on. The tensor cores need `rows` to be a multiple of 8."""
         return replace(self, address=self.address + index * (rows * PANEL_BYTES), rows=rows)
 
     def panel(self, index: Int32 | int) -> "Tile":
@@ -125,12 +128,14 @@ class SharedMemory:
 
     def __init__(self) -> None:
         self.size = 0
-        self._base = Int32(cute.arch.get_dyn_smem(cutlass.Int8, alignment=1024).toint())
+        # A constant base folds into every address, where a computed one costs registers.
+        with when(Int32(cute.arch.get_dyn_smem(cutlass.Int8, alignment=1024).toint()) != _RESERVED_BYTES):
+            asm("trap;")
 
     def allocate(self, size: int, alignment: int = 16) -> Int32:
         offset = -(-self.size // alignment) * alignment
         self.size = offset + size
-        return self._base + offset
+        return Int32(_RESERVED_BYTES + offset)
 
     def tile(self, rows: int, row_bytes: int, copies: int = 1) -> Tile:
         address = self.allocate(rows * row_bytes * copies, alignment=1024)

@@ -1,9 +1,11 @@
 """Asynchronous copies, the barriers that order them, and the division of warps into roles."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from cutlass import Boolean, Int32, Int64, cute
+import cutlass
+from cutlass import Int32, Int64, cute
 
 from jax_msa.kernels import ptx
 from jax_msa.kernels.flow import either, when
@@ -35,8 +37,8 @@ class Barrier:
             text = "@$0 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;"
             asm(text, inputs=[*inputs, Int32(expected_bytes)])
 
-    def track_word_copies(self) -> None:
-        """Holds the phase open until this thread's `copy_word`s have landed."""
+    def track_thread_copies(self) -> None:
+        """Holds the phase open until this thread's own copies have landed."""
         asm("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", inputs=[self.address])
 
 
@@ -54,6 +56,10 @@ class BarrierRing:
         """The phase that ends with use number `use` of the ring."""
         lap, stage = ptx.divide(use, self.stages)
         return Barrier(self._address + 8 * stage, lap & 1)
+
+    def wait_for_reuse(self, use: Int32) -> None:
+        """Waits for the buffer's use before `use`. A new barrier counts as having had one."""
+        self[use + self.stages].wait()
 
 
 @dataclass(frozen=True)
@@ -79,10 +85,15 @@ class TensorMap:
             self.copy_box(target.panel(panel).address, [*outer, first], landed)
 
 
-def copy_word(target: Int32, source: Global, only_if: Boolean) -> None:
-    """Starts the copy of a 32-bit word to shared memory, or of a zero."""
-    size = ptx.where(only_if, Int32(4), 0)
-    asm("cp.async.ca.shared.global [$0], [$1], 4, $2;", inputs=[target, source.address, size])
+def copy_by_thread(target: Int32, source: Global, index: Int32, size: int, stride: int = 1) -> None:
+    """Starts the copy of `size` bytes of row `index` to shared memory; zeros if it is negative."""
+    address = source.row(cutlass.max(index, 0), stride).address
+    text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
+    asm(text, inputs=[target, address, ptx.where(index >= 0, Int32(size), 0)])
+
+
+def finish_thread_copies() -> None:
+    asm("cp.async.wait_all;")
 
 
 def meet(name: Int32 | int, warpgroups: int) -> None:
@@ -90,9 +101,27 @@ def meet(name: Int32 | int, warpgroups: int) -> None:
     asm(f"bar.sync $0, {warpgroups * ptx.WARPGROUP};", inputs=[Int32(name)])
 
 
-def signal(name: Int32 | int, warpgroups: int) -> None:
-    """Arrives at a named barrier without waiting."""
-    asm(f"bar.arrive $0, {warpgroups * ptx.WARPGROUP};", inputs=[Int32(name)])
+class Turns:
+    """Has two consumers start their products in turn, so that one's run while the other reckons."""
+
+    def __init__(self, consumer: Int32):
+        self._consumer = consumer
+        with when(consumer == 1):
+            self._pass_on()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        meet(1 + self._consumer, 2)
+        yield
+        self._pass_on()
+
+    def close(self) -> None:
+        """Takes the turn that is left over."""
+        with when(self._consumer == 0):
+            meet(1, 2)
+
+    def _pass_on(self) -> None:
+        asm(f"bar.arrive $0, {2 * ptx.WARPGROUP};", inputs=[2 - self._consumer])
 
 
 _REGISTERS = {2: (40, 232), 3: (32, 160)}

@@ -9,6 +9,7 @@ from cutlass._mlir.dialects import llvm
 WARP = 32
 WARPGROUP = 128
 INFINITY = float("inf")
+LEAST_FINITE = -3.4028234663852886e38
 
 _CONSTRAINTS = {Boolean: "b", Int32: "r", Int64: "l", Float32: "f"}
 

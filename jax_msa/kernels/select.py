@@ -15,12 +15,11 @@ from jax_msa.kernels.base import Kernel
 from jax_msa.kernels.flow import Registers, Variable, repeat_while, run_time_range, when
 from jax_msa.kernels.fragments import ROWS, STEP_BYTES
 from jax_msa.kernels.memory import Global, SharedMemory
-from jax_msa.kernels.pipeline import BarrierRing, TensorMap, meet, signal, specialize
+from jax_msa.kernels.pipeline import BarrierRing, TensorMap, Turns, specialize
 
 CONSUMERS = 2
 STAGES = 4
 NO_DOCUMENT = 2**31 - 1
-LEAST_FINITE = -3.4028234663852886e38
 
 
 class Ranking:
@@ -48,10 +47,6 @@ class Select(Kernel):
     count: int
     tokens: int
     """The queries of a thread block: 256, or 128 where long lists need the registers."""
-
-    @property
-    def turns(self) -> bool:
-        return self.variant == 0
 
     @property
     def threads(self) -> int:
@@ -96,8 +91,7 @@ class Select(Kernel):
                 column, used = ptx.divide(head, heads_per_key)[0] * channels, Variable(0)
                 for start, candidates in documents():
                     for block in candidates:
-                        with when(used.value >= STAGES):
-                            released[used.value - STAGES].wait()
+                        released.wait_for_reuse(used.value)
                         filled[used.value].arrive(ring.size)
                         with when(ptx.lane() == 0):
                             corner = [batch, start + block * self.block_size, column]
@@ -118,9 +112,7 @@ class Select(Kernel):
             ]
             own = place((ptx.lane() >> 1) & (bands - 1), ptx.lane() & 1)
             ranking, used = Ranking(self.count), Variable(0)
-            if self.turns:
-                with when(consumer == 1):
-                    signal(1, CONSUMERS)
+            turns = Turns(consumer)
 
             for start, candidates in documents():
                 mine = (own_starts + own).load(Int32) == start
@@ -128,17 +120,14 @@ class Select(Kernel):
                 peaks, scored = Registers(Float32, 2 * bands, 0.0), Variable(NO_DOCUMENT)
 
                 def rank(peaks: Registers = peaks, scored: Variable = scored, last: Int32 = last) -> None:
-                    score = ptx.maximum(_own_peak(list(peaks)), LEAST_FINITE)
+                    score = ptx.maximum(_own_peak(list(peaks)), ptx.LEAST_FINITE)
                     ranking.offer(ptx.where(scored.value <= last, score, -ptx.INFINITY), scored.value)
 
                 for block in candidates:
                     filled[used.value].wait()
                     for band in range(bands):
-                        if self.turns:
-                            meet(1 + consumer, CONSUMERS)
-                        products = matrix.start(operands[band], ring.copy(used.value & (STAGES - 1)).T)
-                        if self.turns:
-                            signal(2 - consumer, CONSUMERS)
+                        with turns.turn():
+                            products = matrix.start(operands[band], ring.copy(used.value & (STAGES - 1)).T)
                         if band == 0:  # The last block is ranked while the tensor cores work.
                             rank()
                         matrix.finish(products)
@@ -151,9 +140,7 @@ class Select(Kernel):
                     used.value += 1
                 rank()
 
-            if self.turns:
-                with when(consumer == 0):
-                    meet(1, CONSUMERS)
+            turns.close()
             writes = (run * self.tokens + own < queries) & ((ptx.lane() & 3) < 2 * bands)
             for array, values in ((scores, ranking.scores), (blocks, ranking.blocks)):
                 for index, value in enumerate(values):

@@ -1,4 +1,6 @@
-"""Softmax over one window of keys, in base 2."""
+"""Softmax a window of keys at a time, in base 2."""
+
+from collections.abc import Iterator
 
 from cutlass import Float32, Int32
 
@@ -12,14 +14,23 @@ def exponentiate(scores: Registers, scale: Float32) -> tuple[list[Float32], list
 
     The shift makes a row's greatest power 1. `scale` is positive.
     """
+    shifts = [peak * -scale for peak in _row_peaks(scores)]
+    return _powers(scores, scale, shifts), shifts
+
+
+def _row_peaks(scores: Registers) -> list[Float32]:
     values = list(scores)
-    peaks = [ptx.reduce(ptx.maximum, fragments.row_values(values, half)) for half in range(2)]
-    shifts = [ptx.across_quad(ptx.maximum, peak) * -scale for peak in peaks]
-    powers = [
-        ptx.exp2(ptx.fma(value, scale, shifts[fragments.half_of(index)]))
-        for index, value in enumerate(values)
+    return [
+        ptx.across_quad(ptx.maximum, ptx.reduce(ptx.maximum, fragments.row_values(values, half)))
+        for half in range(2)
     ]
-    return powers, shifts
+
+
+def _powers(scores: Registers, scale: Float32, shifts: list[Float32]) -> list[Float32]:
+    return [
+        ptx.exp2(ptx.fma(score, scale, shifts[fragments.half_of(index)]))
+        for index, score in enumerate(scores)
+    ]
 
 
 def row_sums(values: list[Float32]) -> list[Float32]:
@@ -35,3 +46,38 @@ def probabilities(scores: Registers, scale: Float32, step: Step, band: Int32 | i
         step.mask_transposed(scores, band, -ptx.INFINITY)
     pairs = zip(scores, step.column_scalars(0), strict=True)
     return [ptx.exp2(ptx.fma(score, scale, -lse)) for score, lse in pairs]
+
+
+class Online:
+    """A weighted sum of values over many windows, kept relative to each row's peak so far."""
+
+    def __init__(self, head_size: int, scale: Float32):
+        self.sums = Registers(Float32, head_size // 2, 0.0)
+        self._scale = scale
+        self._peaks = Registers(Float32, 2, ptx.LEAST_FINITE)
+        self._totals = Registers(Float32, 2, 0.0)  # Over the thread's own columns.
+        self._decays = Registers(Float32, 2)
+
+    def weigh(self, scores: Registers) -> list[Float32]:
+        """A window's weights. `rescale` must follow before they are used."""
+        for half, peak in enumerate(_row_peaks(scores)):
+            higher = ptx.maximum(self._peaks[half], peak * self._scale)
+            self._decays[half], self._peaks[half] = ptx.exp2(self._peaks[half] - higher), higher
+        powers = _powers(scores, self._scale, [-peak for peak in self._peaks])
+        for half in range(2):
+            added = ptx.reduce(ptx.add, fragments.row_values(powers, half))
+            self._totals[half] = ptx.fma(self._totals[half], self._decays[half], added)
+        return powers
+
+    def rescale(self) -> None:
+        self.sums.assign(
+            value * self._decays[fragments.half_of(index)] for index, value in enumerate(self.sums)
+        )
+
+    def results(self) -> Iterator[tuple[list[Float32], Float32]]:
+        """The mean and the LSE of each of the thread's rows; 0 and -inf for one with no key."""
+        for half in range(2):
+            total = ptx.across_quad(ptx.add, self._totals[half])
+            inverse = ptx.where(total != 0.0, ptx.reciprocal(total), 0.0)
+            row = [value * inverse for value in fragments.row_values(list(self.sums), half)]
+            yield row, self._peaks[half] + ptx.log2(total)

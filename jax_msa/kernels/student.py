@@ -20,21 +20,21 @@ TINY = 1e-37
 class Student(StreamingKernel):
     @property
     def schedule(self) -> Schedule:
-        return Schedule(consumers=2, stages=4, key_buffers=2, cooperative=False)
+        return Schedule(consumers=2, cooperative=False, gatherers=2, stages=4, key_buffers=3)
 
     def trace(
         self,
         shared: SharedMemory,
         work: WorkList,
         *,
-        index_query: TensorMap,
+        index_query: TensorMap | Global,
         index_key: TensorMap,
         teacher: TensorMap,
         scale: Float32,
         terms: Global,
     ) -> None:
         """Writes, to each edge's four floats, the sums of `p (log p - s)` and `p`, and the LSE."""
-        stream = self.stream(shared, work, Sources([index_key], [index_query], teacher=teacher))
+        stream = self.stream(shared, Sources([index_key], [index_query], teacher=teacher))
         matrix = self.matrix
 
         def consume(consumer: Int32) -> None:
@@ -60,4 +60,4 @@ class Student(StreamingKernel):
                     writes = (targets[half] >= 0) & ((ptx.lane() & 3) == 0)
                     terms.row(first_slot + targets[half], 4).store(sums, writes)
 
-        stream.run(consume)
+        self.run(stream, work, consume)

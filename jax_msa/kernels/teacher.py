@@ -58,21 +58,21 @@ class HeadSums:
 class Teacher(StreamingKernel):
     @property
     def schedule(self) -> Schedule:
-        return Schedule(consumers=3, stages=9, key_buffers=2, cooperative=False)
+        return Schedule(consumers=3, cooperative=False, gatherers=3, stages=9, key_buffers=2)
 
     def trace(
         self,
         shared: SharedMemory,
         work: WorkList,
         *,
-        query: TensorMap,
+        query: TensorMap | Global,
         key: TensorMap,
         lse: Global,
         scale: Float32,
         teacher: Global,
     ) -> None:
         head_sums = HeadSums(self, shared)
-        stream = self.stream(shared, work, Sources(keys=[key], rows=[query], scalars=[lse]))
+        stream = self.stream(shared, Sources(keys=[key], rows=[query], scalars=[lse]))
         matrix, bands = self.matrix, range(self.block_size // ROWS)
 
         def consume(consumer: Int32) -> None:
@@ -91,4 +91,4 @@ class Teacher(StreamingKernel):
                 for band in bands:
                     head_sums.store(sums[band], own_teacher, step, band)
 
-        stream.run(consume)
+        self.run(stream, work, consume)
