@@ -23,8 +23,8 @@ def read_steps(paths: list[Path]) -> Rows:
     steps = sorted((row for row in rows if "ms" in row), key=lambda row: row["length"])
     if not steps:
         raise ValueError("no row times the plain step; run `python -m jax_msa bench lengths`")
-    if len(devices := {row["device"] for row in steps}) > 1:
-        raise ValueError(f"the rows come from several devices: {', '.join(sorted(devices))}")
+    if len(setups := {f"{row['device']} ({row['build']})" for row in steps}) > 1:
+        raise ValueError(f"the rows come from several setups: {', '.join(sorted(setups))}")
     return steps
 
 

@@ -186,7 +186,7 @@ def test_bad_arguments_fail_before_anything_is_timed(capsys, arguments, message)
 
 def test_the_plot_shows_the_latest_step_of_each_length(tmp_path):
     def line(length, variant="", **figures):
-        row = {"shape": "m3", "length": length, "variant": variant, "device": "a GPU"}
+        row = {"shape": "m3", "length": length, "variant": variant, "device": "GPU", "build": "a"}
         return json.dumps(row | figures) + "\n"
 
     path = tmp_path / "results.jsonl"
@@ -202,3 +202,7 @@ def test_the_plot_shows_the_latest_step_of_each_length(tmp_path):
         [[1024, 3]],
         [[1024, 1], [2048, 2]],
     ]
+
+    path.write_text(line(1024, ms=1) + line(2048, ms=2, build="b"))
+    with pytest.raises(ValueError, match=r"several setups: GPU \(a\), GPU \(b\)"):
+        plot_lengths.read_steps([path])

@@ -44,6 +44,7 @@ for batch, queries, keys in [(3, 1, 700), (2, 100, 100), (1, 2**20, 2**20)]:
 
 def python(*arguments, cache_folder):
     settings = {"JAX_PLATFORMS": "cpu", "JAX_MSA_ARCH": "sm_90a", "JAX_MSA_CACHE_DIR": cache_folder}
+    settings["JAX_MSA_MATRIX"] = "wgmma"
     command = [sys.executable, *arguments]
     return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
 
@@ -55,7 +56,7 @@ def test_a_compiled_cache_serves_other_lengths_without_the_compiler(tmp_path):
 
     options = *GROUP4_OPTIONS, "--operations", "sparse_attention"
     compiled = python("-m", "jax_msa", "compile", *options, cache_folder=tmp_path)
-    assert compiled.stdout == f"The kernels for sm_90a are in {tmp_path}\n", compiled.stderr
+    assert compiled.stdout == f"The kernels (sm_90a, wgmma) are in {tmp_path}\n", compiled.stderr
 
     after = python("-c", WITHOUT_COMPILER, cache_folder=tmp_path)
     assert after.returncode == 0, after.stderr

@@ -103,6 +103,7 @@ class Benchmark:
         if obstacle and arguments.implementation == "cuda":
             raise ValueError(f"the kernels cannot run: {obstacle}")
         self.implementation = arguments.implementation or ("xla" if obstacle else "cuda")
+        self.build = machine.kernel_build() if self.implementation == "cuda" else "jnp"
         self.device = jax.local_devices()[0].device_kind
         self.repeats = arguments.repeats
         self.dense_limit = arguments.dense_limit if has_gpu else 0
@@ -113,7 +114,7 @@ class Benchmark:
     def heading(self) -> str:
         headings = "".join(f"{heading:>{_width(heading)}}" for heading, _ in _COLUMNS.values())
         return (
-            f"{self.device}, jax {jax.__version__}, implementation {self.implementation}\n"
+            f"{self.device}, jax {jax.__version__}, implementation {self.implementation} ({self.build})\n"
             f"{'case':26}{headings}"
         )
 
@@ -121,7 +122,7 @@ class Benchmark:
         """The case's row and, unless it failed, the means to run it again."""
         program = case.program(self.implementation)
         row: Row = {"case": case.name, **case._asdict(), "failures": {}}
-        row |= {"implementation": self.implementation, "device": self.device}
+        row |= {"implementation": self.implementation, "build": self.build, "device": self.device}
         row |= {"versions": machine.versions()}
         self.rows[case] = row
 

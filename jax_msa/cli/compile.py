@@ -9,6 +9,7 @@ import argparse
 import warnings
 from collections.abc import Iterable
 
+from jax_msa.cli import machine
 from jax_msa.cli.programs import RESULTS, Program
 from jax_msa.cli.shape_options import add_shape_options, chosen_shape
 from jax_msa.cuda import cache, support
@@ -50,4 +51,4 @@ def fill_cache(programs: Iterable[Program]) -> None:
     with warnings.catch_warnings(action="error", category=cache.CacheWarning):
         for program in programs:
             program.trace().lower(lowering_platforms=("cuda",))
-    print(f"The kernels for {support.architecture()} are in {cache.directory()}")
+    print(f"The kernels ({machine.kernel_build()}) are in {cache.directory()}")

@@ -26,3 +26,9 @@ def versions() -> dict[str, str]:
 def gpu_obstacle() -> str | None:
     """Why the kernels cannot run on this machine, whatever `JAX_MSA_ARCH` says, or None."""
     return "JAX has no NVIDIA GPU" if support.nvidia_gpu() is None else support.machine_obstacle()
+
+
+def kernel_build() -> str:
+    """The kernels' target and matrix instruction, as "sm_90a, wgmma". There must be a target."""
+    architecture = str(support.architecture())
+    return f"{architecture}, {support.matrix_instruction(architecture)}"
