@@ -114,7 +114,7 @@ class Benchmark:
     def heading(self) -> str:
         headings = "".join(f"{heading:>{_width(heading)}}" for heading, _ in _COLUMNS.values())
         return (
-            f"{self.device}, jax {jax.__version__}, implementation {self.implementation} ({self.build})\n"
+            f"{self.device}, jax {jax.__version__}, {self.implementation} ({self.build})\n"
             f"{'case':26}{headings}"
         )
 
