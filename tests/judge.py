@@ -42,7 +42,8 @@ def fault(name, actual, expected, rough, dtype, unit):
         run = np.s_[:, indices[0] : indices[-1] + 1]
         largest = float(np.abs(expected[run]).max(where=np.isfinite(expected[run]), initial=0))
         floor = rounding_floor(name, dtype, largest, unit)
-        rough_error = floor if rough is None else distance(rough[run], expected[run]).max()
+        step = float(jnp.finfo(dtype).eps) * largest
+        rough_error = step if rough is None else distance(rough[run], expected[run]).max()
         assert np.isfinite(rough_error), f"the reference for {name} is not finite"
         bound[run] = 2 * rough_error + floor
     wrong = error > bound
@@ -60,8 +61,8 @@ def fault(name, actual, expected, rough, dtype, unit):
 def faults(actual, expected, rough, dtype, unit=1.0):
     """A line for each wrong array of `actual`. All three map names to `[B, tokens, ...]` arrays.
 
-    `rough` is the reference in the precision `dtype`; without one, the floor stands for its error.
-    `unit` is the size of the cotangents.
+    `rough` is the reference in the precision `dtype`; without one, its error is taken to be one
+    step of `dtype` at the largest value. `unit` is the size of the cotangents.
     """
     found = (
         fault(name, np.asarray(x), expected[name], rough and rough[name], dtype, unit)

@@ -114,7 +114,7 @@ def attend_group(xp, group, scale, index_scale, stored):
     delta = (out * g.d_out).sum(-1) - g.d_lse
     d_scores = stored(probabilities * (d_probabilities - delta[..., None]))
 
-    teacher = stored(sinkless.mean(0))
+    teacher = stored(stored(sinkless).mean(0))
     index_scores = stored(g.index_query @ g.index_key.T) * index_scale
     student, index_lse = softmax(xp, index_scores, g.attended)
     log_student = index_scores - xp.nan_to_num(index_lse, neginf=0)[:, None]

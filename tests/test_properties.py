@@ -104,24 +104,40 @@ def test_prefill_in_chunks_equals_prefill_at_once(operation, configuration, impl
         judge.report(disagreements(joined, at_once, configuration))
 
 
-@pytest.mark.parametrize("operation", ["sparse", kernel_variant("warmup")])
-@pytest.mark.parametrize("loss_scale", [2**10, 2**15])
-def test_float16_gradients_do_not_underflow(loss_scale, operation, implementation):
-    """With the cotangents of a mean over 128K tokens, only the last rounding may underflow.
+def underflow_faults(loss_scale, compute):
+    """Judges `compute(case)` at the cotangents that a scaled mean over 128K tokens gives.
 
     The references run on cotangents of size one, where nothing underflows, and are scaled after.
+    So only the rounding of the final result may underflow.
     """
-    unit = loss_scale / 2**17
+    unit = loss_scale / 2**17 / 32  # A token's own loss has a gradient of about 1/32 a channel.
     case = cases.draw(BY_NAME["group6"], 1, 256, 2048)
+    for query, key in ((case.query, case.key), (case.index_query, case.index_key)):
+        query /= 8  # The logits stay as they were, and the queries' gradients stay in range.
+        key *= 8
     small = case.replace(d_out=case.d_out * np.float16(unit), d_loss=case.d_loss * unit)
-    results = cases.run(operation, small, implementation)
+    results = compute(small)
     case = case.replace(d_out=small.d_out / np.float16(unit))
     exact, rough = (
         {name: x * unit for name, x in each.items()}
         for each in judge.references(case, results.get("blocks"))
     )
-    gradients = {name: x for name, x in results.items() if name.startswith("d_")}
-    judge.report(judge.faults(gradients, exact, rough, jnp.float16, unit))
+    gradients = {f"d_{name}": results[f"d_{name}"] for name in cases.OPERANDS}
+    return judge.faults(gradients, exact, rough, jnp.float16, unit)
+
+
+@pytest.mark.parametrize("operation", ["sparse", kernel_variant("warmup")])
+@pytest.mark.parametrize("loss_scale", [2**10, 2**15])
+def test_float16_gradients_do_not_underflow(loss_scale, operation, implementation):
+    judge.report(underflow_faults(loss_scale, lambda x: cases.run(operation, x, implementation)))
+
+
+def test_plain_float16_arithmetic_would_underflow():
+    def plain(case):
+        blocks = reference.select(case)
+        return reference.attend(case, blocks, np.float16) | {"blocks": blocks}
+
+    assert any(line.startswith("d_index_query[") for line in underflow_faults(2**10, plain))
 
 
 @jax.jit
