@@ -66,5 +66,12 @@ def _reorder(x: ArrayLike, order: Sequence[int], axis: int) -> jax.Array:
             f"x has length {x.shape[axis]} on axis {axis}; "
             f"pad it to a multiple of 2 * shards = {len(order)}."
         )
-    pieces = jnp.split(x, len(order), axis)
-    return jnp.concatenate([pieces[piece] for piece in order], axis)
+    sharding = jax.typeof(x).sharding
+    if sharding.spec[axis] is not None:  # on an explicit mesh, which refuses to cut across shards
+        spec = list(sharding.spec)
+        spec[axis] = None
+        whole = jax.reshard(x, sharding.update(spec=jax.P(*spec)))
+        return jax.reshard(_reorder(whole, order, axis), sharding)
+    axis %= x.ndim
+    pieces = x.reshape(*x.shape[:axis], len(order), -1, *x.shape[axis + 1 :])
+    return jnp.take(pieces, jnp.array(order), axis, mode="clip").reshape(x.shape)

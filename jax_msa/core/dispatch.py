@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib
 import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -11,9 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_msa import xla
+from jax_msa import cuda, xla
 from jax_msa.core.operands import Operands
 from jax_msa.core.options import Implementation, Options
+from jax_msa.core.sharding import on_auto_mesh, on_mapped_axes
 from jax_msa.cuda import support
 from jax_msa.manual_axes import varying_like
 
@@ -23,20 +23,24 @@ class Backend:
     """`Primitives` that run the kernels, jnp, or (for None) whichever suits the platform."""
 
     implementation: Implementation
-    architecture: str | None = None  # here so that `jit` traces again for another target
+    target: tuple[str, str] | None = None  # here so that `jit` traces again for another build
+    head_parts: int = 1  # how finely an auto mesh may split the heads
 
     def _call(self, name: str, *arrays: Any, **static: Any) -> Any:
         def bind(module: Any) -> Callable[..., Any]:
-            return lambda *arrays: varying_like(getattr(module, name)(*arrays, **static), arrays)
+            def primitive(*arrays: Any) -> Any:
+                with jax.named_scope(f"jax_msa.{name}"):
+                    return varying_like(getattr(module, name)(*arrays, **static), arrays)
 
-        if self.implementation == "xla":
-            function = bind(xla)
-        elif self.implementation == "cuda":
-            function = bind(importlib.import_module("jax_msa.cuda"))
-        else:
-            cuda = importlib.import_module("jax_msa.cuda")
-            function = functools.partial(lax.platform_dependent, cuda=bind(cuda), default=bind(xla))
-        return _without_derivatives(_with_batch_folding(function))(*arrays)
+            return primitive
+
+        function = {
+            "xla": bind(xla),
+            "cuda": bind(cuda),
+            None: functools.partial(lax.platform_dependent, cuda=bind(cuda), default=bind(xla)),
+        }[self.implementation]
+        function = _with_batch_folding(on_auto_mesh(function, self.head_parts))
+        return _without_derivatives(function)(*arrays)
 
     top_blocks = functools.partialmethod(_call, "top_blocks")
     attend = functools.partialmethod(_call, "attend")
@@ -49,8 +53,9 @@ def choose_backend(operands: Operands, options: Options) -> Backend:
     if options.implementation == "xla":
         return Backend("xla")
     obstacle = support.machine_obstacle() or _problem_obstacle(operands, options)
-    if obstacle is None:
-        return Backend(options.implementation, support.architecture())
+    if obstacle is None and (architecture := support.architecture()):
+        target = architecture, support.matrix_instruction(architecture)
+        return Backend(options.implementation, target)
     if options.implementation == "cuda":
         raise ValueError(f"implementation='cuda' cannot serve: {obstacle}. Use 'xla' or None.")
     if support.nvidia_gpu() is not None:
@@ -69,11 +74,15 @@ def warn_once(obstacle: str) -> None:
 
 
 def _problem_obstacle(operands: Operands, options: Options) -> str | None:
+    for name, scale in (("scale", options.scale), ("index_scale", options.index_scale)):
+        if scale is not None and scale <= 0:
+            return f"{name} is {scale}, and the kernels need a positive one"
     query, index_query, given = operands.query, operands.index_query, operands.block_indices
     queries = {"query": query, "index_query": index_query}
     group = 1
     if query is not None:
-        group = query.shape[2] // (given if index_query is None else index_query).shape[2]
+        followed = next(each for each in (index_query, given, operands.key) if each is not None)
+        group = query.shape[2] // followed.shape[2]
     selected = options.top_k_blocks if given is None else given.shape[3]
     return support.problem_obstacle(
         dtype=operands.leading[0].dtype,
@@ -96,7 +105,7 @@ def _with_batch_folding(function: Callable[..., Any]) -> Callable[..., Any]:
         def unfold(array: jax.Array) -> jax.Array:
             return jnp.reshape(array, (size, -1, *array.shape[1:]))
 
-        results = folding(*jax.tree.map(fold, list(arrays), mapped))
+        results = on_mapped_axes(folding, *jax.tree.map(fold, list(arrays), mapped))
         return jax.tree.map(unfold, results), jax.tree.map(lambda _: True, results)
 
     return folding

@@ -14,7 +14,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_msa.core import merging
-from jax_msa.core.shards import gather_sequence, run_starts, scatter_sequence, shard_count
+from jax_msa.core.shards import (
+    AxisSizes,
+    gather_sequence,
+    run_starts,
+    scatter_sequence,
+    shard_count,
+    with_axes,
+)
 from jax_msa.manual_axes import varying_like
 from jax_msa.parallel import ContextParallel
 from jax_msa.primitives import (
@@ -40,6 +47,7 @@ class Exchanging:
 
     local: Primitives
     parallel: ContextParallel
+    axis_sizes: AxisSizes
 
     def top_blocks(
         self, index_query: jax.Array, index_key: jax.Array, visibility: Visibility, **static: Any
@@ -110,8 +118,8 @@ class Exchanging:
         keys = key, output and output.value, loss and loss.index_key
         # Else XLA would reuse the forward's gathered keys, and so keep them for every layer.
         keys, _ = lax.optimization_barrier((keys, (output and output.delta, loss and loss.d_loss)))
-        (d_query, d_index_query), (d_key, d_value, d_index_key) = self._over_all_keys(
-            compute, merging.sums, keys, visibility
+        (d_query, d_index_query), (d_key, d_value, d_index_key) = with_axes(
+            self.axis_sizes, lambda: self._over_all_keys(compute, merging.sums, keys, visibility)
         )
         return Gradients(d_query, d_key, d_value, d_index_query, d_index_key)
 

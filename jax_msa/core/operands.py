@@ -1,4 +1,4 @@
-"""The array arguments of a call, and their checks."""
+"""The array arguments and results of a call, and the checks on the arguments."""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -43,6 +43,15 @@ class Operands(NamedTuple):
     def leading(self) -> tuple[jax.Array, jax.Array]:
         """The queries and keys of the main branch, or of the index branch if it is alone."""
         return (self.index_query, self.index_key) if self.query is None else (self.query, self.key)
+
+
+class Result(NamedTuple):
+    """What a call gives, with None for what it was not asked."""
+
+    out: Any = None  # [B, T, Hq, D]
+    lse: Any = None  # [B, T, Hq]
+    index_loss: Any = None  # [B, T]
+    block_indices: Any = None  # [B, T, Hi, K]
 
 
 def check(operands: Operands, required: Collection[str]) -> Operands:

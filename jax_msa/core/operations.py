@@ -1,7 +1,8 @@
 """A whole call, from unchecked arguments to results."""
 
+import dataclasses
 import functools
-from typing import Any, NamedTuple, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -12,44 +13,49 @@ from jax_msa.core.blocks import accept_blocks, choose_blocks
 from jax_msa.core.dispatch import Backend, choose_backend
 from jax_msa.core.documents import visibility_of
 from jax_msa.core.exchange import Exchanging
-from jax_msa.core.operands import INDEX, MAIN, Operands, check
+from jax_msa.core.operands import INDEX, MAIN, Operands, Result, check
 from jax_msa.core.options import Options
 from jax_msa.core.remat import CONTEXT, SELECTION
+from jax_msa.core.sharding import head_parts, on_explicit_mesh
+from jax_msa.core.shards import axis_sizes, shard_count
 from jax_msa.manual_axes import varying_like
 from jax_msa.primitives import Primitives
 
 
-class Result(NamedTuple):
-    """What a call gives, with None for what it was not asked."""
-
-    out: Any = None  # [B, T, Hq, D]
-    lse: Any = None  # [B, T, Hq]
-    index_loss: Any = None  # [B, T]
-    block_indices: Any = None  # [B, T, Hi, K]
-
-
 def attend(operands: Operands, options: Options, *, with_loss: bool = True) -> Result:
     """Attention over the given blocks, the selected ones, or in warm-up all visible keys."""
+    required: tuple[str, ...] = MAIN + INDEX if with_loss else MAIN
     if options.warmup:
         operands = operands._replace(block_indices=None)
-    operands = check(operands, MAIN + (INDEX if with_loss else ("block_indices",)))
-    result: Result = _run(operands, options, choose_backend(operands, options))
-    return result
+    elif not with_loss:
+        required += ("block_indices",)
+    operands = check(operands, required)
+    return _run(operands, options, choose_backend(operands, options))
 
 
 def select(operands: Operands, options: Options) -> jax.Array:
     """The selection alone."""
     operands = check(operands, INDEX)
-    blocks: jax.Array = _run(operands, options, choose_backend(operands, options)).block_indices
-    return blocks
+    return _run(operands, options, choose_backend(operands, options)).block_indices
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _run(operands: Operands, options: Options, backend: Backend) -> Result:
-    primitives = cast(Primitives, backend)
-    if options.context_parallel is not None:
-        primitives = Exchanging(primitives, options.context_parallel)
-    visibility = visibility_of(operands, options.context_parallel)
+    shard_count(options.context_parallel)  # its axis must come from the caller's `shard_map`
+    result = on_explicit_mesh(lambda share: _run_share(share, options, backend), operands)
+    if operands.block_indices is not None:
+        result = result._replace(block_indices=operands.block_indices)
+    if result.index_loss is not None:
+        result = result._replace(index_loss=result.index_loss.mean(axis=2))
+    return result
+
+
+def _run_share(operands: Operands, options: Options, backend: Backend) -> Result:
+    """One device's results, with a loss for each index head, and blocks only if it chose them."""
+    primitives = cast(Primitives, dataclasses.replace(backend, head_parts=head_parts(operands)))
+    if (parallel := options.context_parallel) is not None:
+        primitives = Exchanging(primitives, parallel, axis_sizes(parallel))
+    visibility = visibility_of(operands, parallel)
     operands = varying_like(operands, visibility)
     inputs = autodiff.Inputs(*operands[:5])
 
@@ -74,7 +80,7 @@ def _run(operands: Operands, options: Options, backend: Backend) -> Result:
     out, lse, divergence = autodiff.attention(settings, inputs, blocks, visibility)
     if operands.sinks is not None:
         out, lse = _add_sinks(out, lse, operands.sinks)
-    return Result(out, lse, None if divergence is None else divergence.mean(axis=2), blocks)
+    return Result(out, lse, divergence, blocks if operands.block_indices is None else None)
 
 
 def _scale(given: float | None, query: jax.Array | None) -> float:

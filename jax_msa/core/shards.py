@@ -1,10 +1,16 @@
 """Where the tokens of a context-parallel shard stand in the whole sequence."""
 
+from collections.abc import Callable, Hashable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import jaxpr_as_fun
 
 from jax_msa.parallel import ContextParallel, unzigzag, zigzag
+
+AxisSizes = tuple[tuple[Hashable, int], ...]
 
 
 def shard_count(parallel: ContextParallel | None) -> int:
@@ -18,6 +24,22 @@ def shard_count(parallel: ContextParallel | None) -> int:
             f"context_parallel names the axis {parallel.axis_name!r}, which is not bound here; "
             "call inside a jax.shard_map that splits the sequence over it."
         ) from None
+
+
+def axis_sizes(parallel: ContextParallel) -> AxisSizes:
+    """The name and size of each axis that splits the sequence."""
+    names = parallel.axis_name if isinstance(parallel.axis_name, tuple) else (parallel.axis_name,)
+    return tuple((name, lax.axis_size(name)) for name in names)
+
+
+def with_axes(sizes: AxisSizes, function: Callable[[], Any]) -> Any:
+    """`function()`, with the axes bound even in a backward rule, where `vmap` forgets its name."""
+    try:
+        lax.axis_size(tuple(name for name, _ in sizes))
+    except NameError:
+        jaxpr, results = jax.make_jaxpr(function, axis_env=sizes, return_shape=True)()
+        return jax.tree.structure(results).unflatten(jaxpr_as_fun(jaxpr)())
+    return function()
 
 
 def run_starts(parallel: ContextParallel, shard: jax.Array, length: int) -> list[jax.Array]:

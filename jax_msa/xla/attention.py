@@ -32,14 +32,13 @@ def attend(
     """See `Primitives.attend`."""
     shape = query.shape
     lanes = key.shape[2] if blocks is None else blocks.shape[2]
-    key, value = _split_keys(key, lanes), _split_keys(value, lanes)
     query = _split_queries(query, lanes, key)
 
     def step(state: tuple[jax.Array, Softmax], tile: Tile) -> tuple[jax.Array, Softmax]:
         out, softmax = state
-        logits = _logits(read(query, tile.queries), read(key, tile.keys), tile, scale)
+        logits = _logits(read(query, tile.queries), _read_keys(key, tile), tile, scale)
         softmax, weights, decay = _extend(softmax, tile, logits)
-        share = jnp.einsum("bhrcgw,bhwcd->bhrcgd", weights, read(value, tile.keys))
+        share = jnp.einsum("bhrcgw,bhwcd->bhrcgd", weights, _read_keys(value, tile))
         return write(out, tile.queries, read(out, tile.queries) * decay[..., None] + share), softmax
 
     dtype = wide_dtype(query)
@@ -73,13 +72,12 @@ def loss_terms(
 ) -> LossTerms:
     """See `Primitives.loss_terms`."""
     lanes = index_query.shape[2]
-    key = _split_keys(key, lanes)
     query, lse = _split_queries(query, lanes, key), _split_queries(lse, lanes, key)
     State = tuple[jax.Array, jax.Array, Softmax]
 
     def step(state: State, tile: Tile) -> State:
         cross, mass, softmax = state
-        logits = _logits(read(query, tile.queries), read(key, tile.keys), tile, scale)
+        logits = _logits(read(query, tile.queries), _read_keys(key, tile), tile, scale)
         teacher = _probabilities(logits, read(lse, tile.queries)).mean(axis=(3, 4))
         scores = _index_scores(
             read(index_query, tile.queries), read(index_key, tile.keys), tile, index_scale
@@ -125,16 +123,14 @@ def gradients(
         lanes = loss.index_query.shape[2]
     else:
         lanes = key.shape[2] if blocks is None else blocks.shape[2]
-    keys = _split_keys(key, lanes)
-    split = functools.partial(_split_queries, lanes=lanes, keys=keys)
+    split = functools.partial(_split_queries, lanes=lanes, key=key)
     queries, lse = split(query), split(lse)
     if output is not None:
-        values = _split_keys(output.value, lanes)
-        output = OutputCotangent(values, split(output.d_out), split(output.delta))
+        output = OutputCotangent(output.value, split(output.d_out), split(output.delta))
     State = dict[str, jax.Array]
 
     def step(sums: State, tile: Tile) -> State:
-        q, k = read(queries, tile.queries), read(keys, tile.keys)
+        q, k = read(queries, tile.queries), _read_keys(key, tile)
         weights = _probabilities(_logits(q, k, tile, scale), read(lse, tile.queries))
         shares = {}
         if output is not None:
@@ -148,6 +144,7 @@ def gradients(
 
     operands = {}
     if output is not None:
+        keys = _split_keys(key, lanes)
         operands |= {"query": queries, "key": keys, "value": keys}
     if loss is not None:
         operands |= {"index_query": loss.index_query, "index_key": loss.index_key}
@@ -188,7 +185,7 @@ def _main_shares(
     scale: float,
 ) -> Shares:
     d_out = read(output.d_out, tile.queries)
-    d_weights = jnp.einsum("bhrcgd,bhwcd->bhrcgw", d_out, read(output.value, tile.keys))
+    d_weights = jnp.einsum("bhrcgd,bhwcd->bhrcgw", d_out, _read_keys(output.value, tile))
     d_logits = weights * (d_weights - read(output.delta, tile.queries)[..., None]) * scale
     return {
         "query": (tile.queries, jnp.einsum("bhrcgw,bhwcd->bhrcgd", d_logits, k)),
@@ -213,9 +210,14 @@ def _split_keys(array: jax.Array, lanes: int) -> jax.Array:
     return array.reshape(batch, length, min(heads, lanes), -1, size)
 
 
-def _split_queries(array: jax.Array, lanes: int, keys: jax.Array) -> jax.Array:
+def _read_keys(array: jax.Array, tile: Tile) -> jax.Array:
+    return read(_split_keys(array, tile.keys.shape[1]), tile.keys)
+
+
+def _split_queries(array: jax.Array, lanes: int, key: jax.Array) -> jax.Array:
     """`[B, T, Hq, ...]` as `[B, T, h, c, g, ...]`."""
-    return array.reshape(*array.shape[:2], lanes, keys.shape[3], -1, *array.shape[3:])
+    kv_heads = max(1, key.shape[2] // lanes)
+    return array.reshape(*array.shape[:2], lanes, kv_heads, -1, *array.shape[3:])
 
 
 def _sum_lanes(gradient: jax.Array, operand: jax.Array) -> jax.Array:

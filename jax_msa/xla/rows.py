@@ -6,7 +6,7 @@ writes ever meet, and the result is repeatable on every platform.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax_msa.manual_axes import varying_like
 State = TypeVar("State")
 
 NO_LABEL = 2**31 - 1
+_DISTINCT: dict[str, Any] = {"mode": "drop", "unique_indices": True, "wrap_negative_indices": False}
 
 
 def count_up(length: int) -> jax.Array:
@@ -43,24 +44,25 @@ def _index(array: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array, jax
 
 def read(array: jax.Array, rows: jax.Array) -> jax.Array:
     """The rows `[B, H, R, ...]` of `array`, widened."""
-    picked = array.at[_index(array, rows)].get(mode="clip")
-    active = jnp.expand_dims(rows < array.shape[1], range(3, picked.ndim))
-    return jnp.where(active, picked.astype(wide_dtype(array)), 0)
+    flat = array.reshape(*array.shape[:3], -1)  # more axes can make XLA copy the whole array
+    picked = flat.at[_index(array, rows)].get(mode="clip", wrap_negative_indices=False)
+    picked = jnp.where(rows[..., None] < array.shape[1], picked.astype(wide_dtype(array)), 0)
+    return picked.reshape(*rows.shape, *array.shape[3:])
 
 
 def write(array: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
     """`array` with `rows` replaced by `values`."""
-    return array.at[_index(array, rows)].set(values, mode="drop", unique_indices=True)
+    return array.at[_index(array, rows)].set(values, **_DISTINCT)
 
 
 def add(array: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
     """`array` with `values` added to `rows`."""
-    return array.at[_index(array, rows)].add(values, mode="drop", unique_indices=True)
+    return array.at[_index(array, rows)].add(values, **_DISTINCT)
 
 
 def take(array: jax.Array, places: jax.Array) -> jax.Array:
     """Each lane's `places` `[B, H, R]` of `array` `[B, H or 1, N]`, clipped to its ends."""
-    return jnp.take_along_axis(array, places, axis=-1, mode="clip")
+    return jnp.take_along_axis(array, places, axis=-1, mode="clip", wrap_negative_indices=False)
 
 
 def for_each_group(
@@ -68,12 +70,14 @@ def for_each_group(
     size: int,
     step: Callable[[State, jax.Array, jax.Array], State],
     state: State,
+    may_join: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
 ) -> State:
     """Fold `step(state, label, rows)` over groups of at most `size` rows that share a label.
 
     `labels` is `[B, H, T, K]`: up to `K` distinct labels for each row, and `NO_LABEL` in unused
     places. All lanes advance together, each through its own labels in ascending order. `label` is
     `[B, H, 1]` and `rows` is `[B, H, size]`; a lane that has finished has only idle rows.
+    The next rows in line join a group whatever their labels, as long as `may_join(label, rows)`.
     """
     batch, lanes, length, _ = labels.shape
     owners = lax.broadcasted_iota(jnp.int32, labels.shape, 2).reshape(batch, lanes, -1)
@@ -83,11 +87,14 @@ def for_each_group(
     def advance(carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
         done, state = carry
         window = done + count_up(size)
-        ahead = take(queue, window)
-        active = (window < total) & (ahead == ahead[..., :1])
-        label = jnp.where(active[..., :1], ahead[..., :1], 0)
-        state = step(state, label, idle_unless(active, take(owners, window), length))
-        return done + jnp.sum(active, axis=-1, keepdims=True, dtype=jnp.int32), state
+        ahead, rows = take(queue, window), take(owners, window)
+        label = jnp.where(done < total, ahead[..., :1], 0)
+        belongs = ahead == label
+        if may_join is not None:
+            belongs |= may_join(label, rows)
+        end = jnp.where(belongs, done + size, window).min(axis=-1, keepdims=True)
+        end = jnp.minimum(end, total)
+        return end, step(state, label, idle_unless(window < end, rows, length))
 
     start = varying_like((jnp.zeros_like(total), state), labels)
     return lax.while_loop(lambda carry: jnp.any(carry[0] < total), advance, start)[1]

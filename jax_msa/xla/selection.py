@@ -9,7 +9,7 @@ from jax_msa.primitives import Candidates, Visibility
 from jax_msa.xla.rows import NO_LABEL, count_up, for_each_group, read, take, write
 
 GROUP_QUERIES = 256
-PAIRS_PER_STEP = 2**17
+KEYS_PER_STEP = 512
 
 
 def top_blocks(
@@ -28,7 +28,7 @@ def top_blocks(
     operands = index_query, index_key, visibility
     size = min(query_count, GROUP_QUERIES)
     width = min(block_size, key_count)
-    blocks_per_step = max(1, min(PAIRS_PER_STEP // size, key_count) // width)
+    blocks_per_step = max(1, min(KEYS_PER_STEP, key_count) // width)
 
     # The first and last candidate of each query, `[B, 1, T]`. All heads share one lane.
     start, position = visibility.start[:, None], visibility.position[:, None]

@@ -1,7 +1,7 @@
 """Covering the attended pairs of queries and keys with tiles, each pair exactly once."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +52,7 @@ def for_each_tile(
     state = varying_like(state, blocks, visibility)
     if blocks is None:
         return _walk_visible(visit, state, start, position, lanes, key_count)
-    return _walk_selected(visit, state, blocks, start, key_count, block_size)
+    return _walk_selected(visit, state, blocks, start, position, key_count, block_size)
 
 
 Visit = Callable[[State, jax.Array, jax.Array, int], State]
@@ -63,10 +63,14 @@ def _walk_selected(
     state: State,
     blocks: jax.Array,
     start: jax.Array,
+    position: jax.Array,
     key_count: int,
     block_size: int,
 ) -> State:
-    """A tile is one block of keys and some of the queries that selected it."""
+    """A tile is one block of keys and some of the queries that selected it.
+
+    Where a document ends inside the block, the short ones that follow it share the tile.
+    """
     _, query_count, _, places = blocks.shape
     blocks = blocks.swapaxes(1, 2)
     first_key = start[..., None] + blocks * block_size
@@ -78,6 +82,7 @@ def _walk_selected(
         size,
         lambda state, first_key, queries: visit(state, first_key, queries, block_size),
         state,
+        may_join=lambda first_key, queries: take(position, queries) < first_key + block_size,
     )
 
 
@@ -104,5 +109,5 @@ def _walk_visible(
             state,
         )
 
-    state = lax.fori_loop(jnp.int32(0), jnp.int32(-(-query_count // size)), visit_run, state)
-    return state
+    runs = -(-query_count // size)
+    return cast(State, lax.fori_loop(jnp.int32(0), jnp.int32(runs), visit_run, state))
