@@ -62,7 +62,7 @@ def add(array: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
 
 def take(array: jax.Array, places: jax.Array) -> jax.Array:
     """Each lane's `places` `[B, H, R]` of `array` `[B, H or 1, N]`, clipped to its ends."""
-    return jnp.take_along_axis(array, places, axis=-1, mode="clip", wrap_negative_indices=False)
+    return jnp.take_along_axis(array, places, axis=-1, mode="clip")
 
 
 def for_each_group(
