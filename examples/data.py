@@ -118,7 +118,7 @@ def _files(folder: Path, skipped_folders: Sequence[str] = ()) -> Iterator[Path]:
 
 
 def _standard_library() -> Iterator[Path]:
-    # Some Pythons ship without their tests, so leaving those out keeps runs comparable.
-    others = ("site-packages", "dist-packages", "test", "tests", "idle_test")
+    # Some Pythons ship without their tests, and the encodings are near copies of one table.
+    others = ("site-packages", "dist-packages", "test", "tests", "idle_test", "encodings")
     files = _files(Path(sysconfig.get_path("stdlib")), others)
     return (path for path in files if path.suffix == ".py")

@@ -1,0 +1,64 @@
+"""How the examples read and pack text, and draw a selection."""
+
+import numpy as np
+import pytest
+
+import data
+import plots
+
+TEXT = "naïve café\nsecond line €\n"
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_encodings_and_line_ends_give_the_same_text(encoding, line_end):
+    assert data.decode(TEXT.replace("\n", line_end).encode(encoding)) == TEXT
+
+
+def test_one_bad_byte_spoils_one_character():
+    assert data.decode(TEXT.encode() + b"\xff") == TEXT + "\N{REPLACEMENT CHARACTER}"
+
+
+def test_a_folder_gives_a_document_for_each_text_file(tmp_path, capsys):
+    files = {
+        "a.txt": b"one",
+        "deep/er/b": b"two",
+        "empty.txt": b"",
+        "image.png": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
+        ".git/config": b"hidden",
+    }
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / "broken link").symlink_to("nowhere")
+    assert sorted(data.read_documents(tmp_path)) == ["one", "two"]
+    assert "Skipped 1 file(s), such as 'image.png' (not text)" in capsys.readouterr().err
+
+
+def test_too_little_text_is_named(tmp_path):
+    with pytest.raises(data.InputError, match="found no text in"):
+        data.read_documents(tmp_path)
+    with pytest.raises(data.InputError, match="is no folder"):
+        data.read_documents(tmp_path / "missing")
+    with pytest.raises(data.InputError, match="has 5 tokens"):
+        data.split(data.as_bytes(["short"]))
+
+
+@pytest.mark.parametrize("sizes", [[200], [1, 30, 69, 1, 99]])
+def test_batches_keep_documents_and_held_out_tokens_apart(sizes):
+    # Tokens count up within a document, and jump between documents.
+    documents = [1000 * n + np.arange(size) for n, size in enumerate(sizes)]
+    corpus, held_out = data.split(documents)
+    batch = corpus.sample(np.random.default_rng(0), 4, 500)
+    assert len(held_out.tokens) == 20
+    assert not np.isin([batch.tokens, batch.targets], held_out.tokens).any()
+    np.testing.assert_array_equal(batch.mask, batch.targets == batch.tokens + 1)
+    np.testing.assert_array_equal(np.diff(batch.segment_ids) == 0, batch.mask[:, :-1])
+
+
+def test_the_picture_places_blocks_from_each_documents_start():
+    blocks = np.array([[0, -1]] * 4 + [[0, 1], [1, -1]])[:, None]
+    picture = plots.selection_picture(blocks, np.array([0, 0, 1, 1, 1, 1]), 2)
+    np.testing.assert_array_equal(picture, [[1, 0, 0], [0, 1, 0], [0, 0.5, 1]])
