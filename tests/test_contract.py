@@ -10,6 +10,7 @@ import judge
 import numpy as np
 import pytest
 import reference
+import sampled
 from cases import kernel_variant
 from configurations import BY_NAME, CONFIGURATIONS, GROUP4, GROUP16, Configuration
 
@@ -65,8 +66,8 @@ def test_every_kernel_shape(operation, configuration, implementation):
         ("warmup", Configuration("group40", np.float32, 8, 16, 16, 40, 4, 1, 1, 2)),
     ],
 )
-def test_xla_serves_shapes_that_kernels_do_not(operation, configuration):
-    case = with_sinks(draw_beyond_budget(configuration))
+def test_xla_serves_shapes_and_scales_that_kernels_do_not(operation, configuration):
+    case = with_sinks(draw_beyond_budget(configuration)).replace(scale=-0.3, index_scale=-0.2)
     judge.check(case, cases.run(operation, case, "xla"))
 
 
@@ -261,15 +262,12 @@ def test_fp8_changes_nothing_but_the_selection(implementation):
 
 @pytest.mark.parametrize("operation", ["sparse", "warmup"])
 def test_a_step_of_32k_tokens_fits_in_4_gib_and_grows_linearly(operation):
-    cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
     configuration = GROUP4._replace(top_k_blocks=16)
 
     def memory(tokens):
-        case = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((1, tokens, *x.shape[2:]), x.dtype, sharding=cpu),
-            cases.draw(configuration, 1, 1),
-        )
-        used = cases.step.lower(operation, case, "xla").compile().memory_analysis()
+        with jax.default_device(jax.devices("cpu")[0]):
+            step = cases.step.lower(operation, sampled.outline(configuration, tokens), "xla")
+        used = step.compile().memory_analysis()
         return used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
 
     at_32k = memory(32768)

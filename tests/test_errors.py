@@ -167,6 +167,8 @@ BEYOND_THE_KERNELS = [
     (operands(size=96), {}, ["query", "96", "64 or 128"]),
     (operands(index_size=32), {}, ["index_query", "32", "64 or 128"]),
     (operands(heads=66), {}, ["33", "32"]),
+    (operands(), {"scale": -1.0}, ["scale is -1.0", "positive"]),
+    (operands(), {"index_scale": 0.0}, ["index_scale is 0.0", "positive"]),
     (operands(), {"block_size": 32}, ["block_size", "32", "64 or 128"]),
     (operands(), {"block_indices": None, "top_k_blocks": 65}, ["65", "64"]),
     (operands(), {"block_indices": integers(2, 50, 2, 65)}, ["65", "64"]),
