@@ -23,6 +23,12 @@ KERNELS = {
 COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter")
 
 
+def jit(function):
+    """These programs take far longer to compile than to run, so the CPU's are not optimised."""
+    options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
+    return jax.jit(function, compiler_options=options)
+
+
 def problem(configuration=TINY, batch=2, *, seed=0):
     """Packed rows of 9.6 blocks (8 for the kernels), so that blocks straddle any even split."""
     length = 96 if configuration.block_size == TINY.block_size else 8 * configuration.block_size
@@ -153,7 +159,7 @@ def equations(jaxpr):
 
 def count_calls(function, case):
     """How often the compiled program runs each primitive: by its outer loop, or its one kernel."""
-    text = jax.jit(function).lower(case).compile().as_text()
+    text = jit(function).lower(case).compile().as_text()
     loops = re.findall(r' while\(.*op_name="[^"]*jax_msa\.(\w+)\)*/while"', text)
     launches = re.findall(r'custom_call_target="jax_msa_launch".*?kernel_name = \\?"(\w+)', text)
     return collections.Counter(loops + [KERNELS[name] for name in launches if name in KERNELS])

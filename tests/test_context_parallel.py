@@ -18,6 +18,7 @@ from programs import (
     context_parallel,
     equations,
     forward,
+    jit,
     make_mesh,
     place,
     problem,
@@ -46,7 +47,7 @@ def one_device(operation, implementation="xla", **options):
 
 @functools.cache
 def expected(operation):
-    return jax.jit(one_device(operation))(CASE)
+    return jit(one_device(operation))(CASE)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,7 @@ def expected(operation):
 def test_shards_give_the_one_device_result(operation, strategy, layout, shards):
     parallel = ContextParallel("sequence", strategy, layout)
     function = context_parallel(operation, make_mesh(sequence=shards), parallel)
-    assert_same(jax.jit(step(function))(CASE), expected(operation))
+    assert_same(jit(step(function))(CASE), expected(operation))
 
 
 @pytest.mark.parametrize(("strategy", "check_vma"), [("all_gather", False), ("ring", True)])
@@ -72,7 +73,7 @@ def test_data_head_and_sequence_axes_together(strategy, check_vma):
     function = context_parallel(
         "sparse", mesh, parallel, check_vma=check_vma, batch="data", heads="heads"
     )
-    assert_same(jax.jit(step(function))(CASE), expected("sparse"))
+    assert_same(jit(step(function))(CASE), expected("sparse"))
 
 
 def on_vmap_shards(function, parallel, shards):
@@ -105,8 +106,8 @@ def test_shards_on_a_vmap_axis(operation, strategy, layout, implementation):
     function = forward(operation, implementation, context_parallel=parallel)
     if operation == "sparse":
         function = with_selection(function, implementation, context_parallel=parallel)
-    actual = jax.jit(step(on_vmap_shards(function, parallel, 4)))(case)
-    assert_same(actual, jax.jit(one_device(operation, implementation))(case))
+    actual = jit(step(on_vmap_shards(function, parallel, 4)))(case)
+    assert_same(actual, jit(one_device(operation, implementation))(case))
 
 
 @pytest.mark.gpu
@@ -114,7 +115,7 @@ def test_shards_on_a_vmap_axis(operation, strategy, layout, implementation):
 def test_kernels_in_a_one_device_mesh(strategy):
     case, parallel = problem(GROUP4), ContextParallel("sequence", strategy, "zigzag")
     function = context_parallel("sparse", make_mesh(sequence=1), parallel, "cuda")
-    assert_same(jax.jit(step(function))(case), jax.jit(one_device("sparse", "cuda"))(case))
+    assert_same(jit(step(function))(case), jit(one_device("sparse", "cuda"))(case))
 
 
 def test_given_blocks_an_offset_and_an_unwritten_tail_on_a_ring():
@@ -134,7 +135,7 @@ def test_given_blocks_an_offset_and_an_unwritten_tail_on_a_ring():
         in_specs=jax.P(None, "sequence"),
         out_specs=jax.P(None, "sequence"),
     )
-    assert_same(jax.jit(step(sharded))(case), jax.jit(step(function))(case))
+    assert_same(jit(step(sharded))(case), jit(step(function))(case))
 
 
 @pytest.mark.parametrize("count", [3, 70])
@@ -149,7 +150,7 @@ def test_merged_candidates_are_the_best_distinct_blocks(count):
 
     scores = rng.integers(-2, 3, (2, 50, 2 * count)).astype(np.float32)
     scores[rng.random(scores.shape) < rng.random((50, 1))] = -np.inf
-    merged = jax.jit(merging.candidates)(*map(best, scores))
+    merged = jit(merging.candidates)(*map(best, scores))
     jax.tree.map(np.testing.assert_array_equal, merged, best(scores.max(axis=0)))
 
 
@@ -172,8 +173,8 @@ def test_the_layer_on_a_zigzag_ring():
         parallel = ContextParallel("sequence", "ring", "zigzag")
         return jax.lax.psum(objective(weights, tokens, parallel), "sequence")
 
-    actual = jax.jit(jax.value_and_grad(sharded))(weights, [zigzag(each, 4) for each in tokens])
-    wanted = jax.jit(jax.value_and_grad(objective))(weights, tokens)
+    actual = jit(jax.value_and_grad(sharded))(weights, [zigzag(each, 4) for each in tokens])
+    wanted = jit(jax.value_and_grad(objective))(weights, tokens)
     for one, other in zip(jax.tree.leaves(actual), jax.tree.leaves(wanted), strict=True):
         np.testing.assert_allclose(one, other, atol=1e-4 * np.abs(other).max())
 
@@ -190,7 +191,7 @@ def compiled_step(strategy, shards):
     ]
     function = step(forward(context_parallel=ContextParallel("sequence", strategy)))
     sharded = jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec)
-    return jax.jit(sharded).lower(cases.Case(configuration, *arrays)).compile()
+    return jit(sharded).lower(cases.Case(configuration, *arrays)).compile()
 
 
 def test_the_rings_memory_falls_with_the_shard_count():

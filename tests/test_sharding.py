@@ -7,12 +7,14 @@ import cases
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from jax.sharding import AxisType
 from programs import (
     TINY,
     assert_same,
     collectives,
     forward,
+    jit,
     make_mesh,
     place,
     problem,
@@ -28,12 +30,12 @@ CASE = problem().replace(sinks=cases.normal(1, TINY.query_heads))
 
 @functools.cache
 def expected(operation="sparse"):
-    return jax.jit(step(forward(operation)))(CASE)
+    return jit(step(forward(operation)))(CASE)
 
 
 def run(function, case):
     """The results, and the collectives that they took."""
-    compiled = jax.jit(function).lower(case).compile()
+    compiled = jit(function).lower(case).compile()
     return compiled(case), collectives(compiled)
 
 
@@ -81,7 +83,7 @@ def test_a_mesh_with_both_kinds_of_axis():
     mesh = make_mesh((AxisType.Explicit, AxisType.Auto), data=2, heads=2)
     case = place(CASE, mesh, specs_of(CASE, "data", None, "heads"))
     with jax.set_mesh(mesh):
-        assert_same(jax.jit(step(forward()))(case), expected())
+        assert_same(jit(step(forward()))(case), expected())
 
 
 @KINDS
@@ -91,7 +93,7 @@ def test_head_shards_share_a_single_kv_head_and_a_single_selection(kind):
     mesh = make_mesh(kind, heads=4)
     function = step(forward("block_sparse"))
     results, used = run(function, place(case, mesh, specs_of(case, heads="heads")))
-    assert_same(results, jax.jit(function)(case))
+    assert_same(results, jit(function)(case))
     assert used == {"all-reduce"}
 
 
@@ -101,7 +103,7 @@ def test_head_shards_may_outnumber_kv_heads(kind):
     specs = specs_of(CASE).replace(
         query=jax.P(None, None, "heads"), d_out=jax.P(None, None, "heads")
     )
-    assert_same(jax.jit(step(forward()))(place(CASE, mesh, specs)), expected())
+    assert_same(jit(step(forward()))(place(CASE, mesh, specs)), expected())
 
 
 def test_an_auto_mesh_may_cut_through_a_head():
@@ -112,13 +114,13 @@ def test_an_auto_mesh_may_cut_through_a_head():
 
     sharding = jax.NamedSharding(make_mesh(heads=8), jax.P(None, None, "heads"))
     flat = jax.device_put(CASE.index_query.reshape(*CASE.d_loss.shape, -1), sharding)
-    results = jax.jit(from_flat)(CASE, flat)
+    results = jit(from_flat)(CASE, flat)
     assert_same(results, {name: expected()[name] for name in results})
 
 
 def test_a_sharded_sequence_is_gathered_on_an_auto_mesh():
     case = place(CASE, make_mesh(sequence=4), specs_of(CASE, sequence="sequence"))
-    assert_same(jax.jit(step(forward()))(case), expected())
+    assert_same(jit(step(forward()))(case), expected())
 
 
 @pytest.mark.parametrize("name", ["query", "value", "index_key", "segment_ids"])
@@ -135,6 +137,21 @@ def test_context_parallel_needs_a_shard_map(kind):
     function = forward(context_parallel=jax_msa.ContextParallel("sequence"))
     with jax.set_mesh(mesh), pytest.raises(ValueError, match=r"'sequence'.*jax\.shard_map"):
         function(place(CASE, mesh, specs_of(CASE)))
+
+
+@KINDS
+def test_the_layer_with_a_sharded_batch(kind):
+    sizes = {"in_features": 16, "num_heads": 4, "num_kv_heads": 2, "head_dim": 8}
+    layer = jax_msa.SparseAttention(**sizes, top_k_blocks=2, block_size=10, rngs=nnx.Rngs(0))
+    tokens = cases.normal(0, (*CASE.d_loss.shape, 16)), CASE.segment_ids
+
+    def call(tokens):
+        return dict(zip(("out", "loss"), layer(tokens[0], segment_ids=tokens[1]), strict=True))
+
+    with jax.set_mesh(make_mesh(kind, data=2)):
+        results, used = run(call, jax.device_put(tokens, jax.P("data")))
+    assert_same(results, jit(call)(tokens))
+    assert not used
 
 
 @KINDS
