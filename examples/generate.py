@@ -4,6 +4,7 @@ import argparse
 import functools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +16,17 @@ import pretrained
 from data import InputError
 from model import Decoder
 
+State = nnx.State[Any, Any]
+
 
 @functools.partial(jax.jit, donate_argnames="cache")
 def advance(
     graph: nnx.GraphDef[Decoder],
-    parameters: nnx.State,
-    cache: nnx.State,
+    parameters: State,
+    cache: State,
     tokens: jax.Array,
     lengths: jax.Array,
-) -> tuple[jax.Array, nnx.State]:
+) -> tuple[jax.Array, State]:
     """Feed each row its first `lengths` tokens, and return the likeliest next one."""
     model = nnx.merge(graph, parameters, cache, copy=True)
     logits, _ = model(tokens, decode=True, lengths=lengths)
@@ -40,7 +43,8 @@ def generate(model: Decoder, prompts: Sequence[Sequence[int]], count: int) -> np
 
     model = nnx.clone(model)
     model.init_cache(len(prompts), int(lengths.max()) + count)
-    graph, parameters, cache = nnx.split(model, nnx.Param, nnx.Cache)
+    graph = nnx.graphdef(model)
+    parameters, cache = nnx.state(model, nnx.Param), nnx.state(model, nnx.Cache)
     generated = []
     for _ in range(count):
         following, cache = advance(graph, parameters, cache, tokens, lengths)

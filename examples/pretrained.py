@@ -123,9 +123,9 @@ def save(folder: Path, model: Decoder, config: ModelConfig, tokenizer_folder: Pa
 
 
 def restore(folder: Path) -> Decoder:
-    """The model that `save` wrote, on this machine's first device."""
+    """The model that `save` wrote, on the default device."""
     model = _abstract(ModelConfig(**_read_json(folder / "model.json")))
-    here = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    here = jnp.zeros(()).sharding
     shapes = jax.tree.map(
         lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=here),
         nnx.to_pure_dict(nnx.state(model)),

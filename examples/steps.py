@@ -1,6 +1,5 @@
 """The compiled training and evaluation steps that the examples share."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,7 +28,7 @@ def make_optimizer(model: Decoder, rate: float, steps: int, wrt: Any = nnx.Param
     return nnx.Optimizer(model, optax.partition({True: adam, False: adam}, labels), wrt=wrt)
 
 
-@functools.partial(nnx.jit, static_argnames="mode")
+@nnx.jit(static_argnames="mode")
 def train_step(
     model: Decoder, optimizer: nnx.Optimizer, batch: Batch, mode: str
 ) -> dict[str, jax.Array]:

@@ -67,7 +67,7 @@ class SparseAttention(nn.Module, LayerOptions):
         context_parallel: ContextParallel | None = None,
         decode: bool | None = None,
         lengths: jax.Array | None = None,
-    ) -> tuple[jax.Array, ...]:
+    ) -> tuple[Any, ...]:
         """Attend over `x`, `[B, T, features]`, and return the output and the index loss."""
         parts, sinks = self._parts(x)
         result = computation.attend(

@@ -24,10 +24,13 @@ ON_KERNELS = {
 
 
 @pytest.fixture(autouse=True)
-def exact_products():
-    """A GPU would otherwise multiply float32 with ten bits."""
+def exact_and_quick():
+    """A GPU would multiply float32 with ten bits, and a CPU spend its time optimising."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
     with jax.default_matmul_precision("highest"):
         yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 def normal(*shape, seed=0):

@@ -14,7 +14,7 @@ from flax import nnx
 from layer_cases import (
     assert_close,
     call,
-    exact_products,  # noqa: F401
+    exact_and_quick,  # noqa: F401
     normal,
     parameters,
 )

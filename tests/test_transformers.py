@@ -11,7 +11,7 @@ transformers = pytest.importorskip("transformers", minversion="5.13")
 from layer_cases import (  # noqa: E402
     assert_close,
     call,
-    exact_products,  # noqa: F401
+    exact_and_quick,  # noqa: F401
 )
 
 import generate  # noqa: E402

@@ -180,12 +180,14 @@ def _refuse_unsupported(config: Config) -> None:
 
 
 def _rotary_dim(family: str, config: Config, head_dim: int) -> int:
-    if "partial_rotary_factor" not in config:
-        return config.get("rotary_dim", head_dim)
-    factor = config["partial_rotary_factor"]
-    if family != "minimax" and factor != 1:
-        raise ValueError(f"config's partial_rotary_factor={factor} is not supported for {family}")
-    return int(head_dim * factor)
+    # transformers writes a `rotary_dim` beside its `rope_parameters`, but obeys only the factor.
+    if config.keys() & {"partial_rotary_factor", "rope_parameters"}:
+        name, channels = "partial_rotary_factor", head_dim * config.get("partial_rotary_factor", 1)
+    else:
+        name, channels = "rotary_dim", config.get("rotary_dim", head_dim)
+    if family != "minimax" and channels != head_dim:
+        raise ValueError(f"config's {name}={config[name]} is not supported for {family}")
+    return int(channels)
 
 
 def _require(config: Config, *names: str) -> Any:

@@ -125,7 +125,7 @@ class SparseAttention(LayerOptions, nnx.Module):
         decode: bool | None = None,
         lengths: jax.Array | None = None,
         out_sharding: Any = None,
-    ) -> tuple[jax.Array, ...]:
+    ) -> tuple[Any, ...]:
         """Attend over `x`, `[B, T, in_features]`.
 
         Args:
