@@ -4,9 +4,9 @@ It uses all GPUs, or simulated CPU devices where there are none. The losses are 
 """
 
 import argparse
-import functools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -60,10 +60,10 @@ def shard(batch: data.Batch, mesh: jax.sharding.Mesh, layout: str) -> data.Batch
     return jax.device_put(batch, jax.NamedSharding(mesh, TOKENS))
 
 
-@functools.partial(nnx.jit, static_argnames=("mode", "mesh", "parallel"))
+@nnx.jit(static_argnames=("mode", "mesh", "parallel"))
 def train_step(
     model: Decoder,
-    optimizer: nnx.Optimizer,
+    optimizer: "nnx.Optimizer[Decoder]",
     batch: data.Batch,
     mode: str,
     mesh: jax.sharding.Mesh,
@@ -73,9 +73,12 @@ def train_step(
     graph, state = nnx.split(model)
 
     @jax.shard_map(mesh=mesh, in_specs=(jax.P(), TOKENS), out_specs=jax.P())
-    def objective(state: nnx.State, batch: data.Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
+    def objective(state: Any, batch: data.Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
         logits, index_loss = nnx.merge(graph, state)(
-            batch.tokens, segment_ids=batch.segment_ids, mode=mode, context_parallel=parallel
+            jnp.asarray(batch.tokens),
+            segment_ids=batch.segment_ids,
+            mode=mode,
+            context_parallel=parallel,
         )
         means = {"loss": language_loss(logits, batch), "index_loss": masked_mean(index_loss, batch)}
         # Shards differ in how many tokens count, so a plain mean of their means would be wrong.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax_msa.core.options import Options
 from jax_msa.primitives import Primitives, Visibility
 
-LONGEST_COMPARED_ROW = 64
+LONGEST_COMPARED_ROW = 32  # beyond this XLA stores the comparisons
 
 
 def choose_blocks(

@@ -34,13 +34,13 @@ class Backend:
 
             return primitive
 
-        function = {
+        functions: dict[Implementation, Callable[..., Any]] = {
             "xla": bind(xla),
             "cuda": bind(cuda),
             None: functools.partial(lax.platform_dependent, cuda=bind(cuda), default=bind(xla)),
-        }[self.implementation]
-        function = _with_batch_folding(on_auto_mesh(function, self.head_parts))
-        return _without_derivatives(function)(*arrays)
+        }
+        function = on_auto_mesh(functions[self.implementation], self.head_parts)
+        return _without_derivatives(_with_batch_folding(function))(*arrays)
 
     top_blocks = functools.partialmethod(_call, "top_blocks")
     attend = functools.partialmethod(_call, "attend")

@@ -40,7 +40,7 @@ def candidates(first: Candidates, second: Candidates) -> Candidates:
     """The best of both lists. A block that straddles the runs keeps the better of its scores."""
     count = first.blocks.shape[-1]
     scores, blocks = (jnp.concatenate(pair, axis=-1) for pair in zip(first, second, strict=True))
-    if count > LONGEST_COMPARED_ROW:
+    if 2 * count > LONGEST_COMPARED_ROW:
         return _best_by_sorting(scores, blocks, count)
     same = blocks[..., None] == blocks[..., None, :]
     places = jnp.arange(2 * count)

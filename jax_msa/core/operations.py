@@ -89,6 +89,7 @@ def _scale(given: float | None, query: jax.Array | None) -> float:
     return 1.0 if query is None else float(query.shape[-1] ** -0.5)
 
 
+@functools.partial(jax.checkpoint, prevent_cse=False)  # saves no float32 copy of the output
 def _add_sinks(out: jax.Array, lse: jax.Array, sinks: jax.Array) -> tuple[jax.Array, jax.Array]:
     """One more logit in each head's denominator."""
     sinks = sinks.astype(jnp.float32)

@@ -126,7 +126,7 @@ def on_auto_mesh(function: Callable[..., Any], parts: int) -> Callable[..., Any]
         results, result_structure = jax.tree.flatten(jax.eval_shape(function, *arrays))
 
         def flat(*leaves: jax.Array) -> list[jax.Array]:
-            return jax.tree.leaves(function(*structure.unflatten(leaves)))
+            return jax.tree.leaves(function(*jax.tree.unflatten(structure, leaves)))
 
         partitioned = custom_partitioning(flat)
         partitioned.def_partition(
@@ -134,7 +134,7 @@ def on_auto_mesh(function: Callable[..., Any], parts: int) -> Callable[..., Any]
             decode_shardings=False,  # JAX's decoding fails where XLA uses a part of a mesh axis
             **_sharding_rule(leaves, results),
         )
-        return result_structure.unflatten(partitioned(*leaves))
+        return jax.tree.unflatten(result_structure, partitioned(*leaves))
 
     return call
 

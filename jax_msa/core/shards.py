@@ -38,7 +38,7 @@ def with_axes(sizes: AxisSizes, function: Callable[[], Any]) -> Any:
         lax.axis_size(tuple(name for name, _ in sizes))
     except NameError:
         jaxpr, results = jax.make_jaxpr(function, axis_env=sizes, return_shape=True)()
-        return jax.tree.structure(results).unflatten(jaxpr_as_fun(jaxpr)())
+        return jax.tree.unflatten(jax.tree.structure(results), jaxpr_as_fun(jaxpr)())
     return function()
 
 

@@ -132,7 +132,7 @@ def gradients(
     def step(sums: State, tile: Tile) -> State:
         q, k = read(queries, tile.queries), _read_keys(key, tile)
         weights = _probabilities(_logits(q, k, tile, scale), read(lse, tile.queries))
-        shares = {}
+        shares: Shares = {}
         if output is not None:
             shares |= _main_shares(q, k, weights, output, tile, scale)
         if loss is not None:
@@ -142,7 +142,7 @@ def gradients(
     def zeros_for_each_lane(like: jax.Array) -> jax.Array:
         return jnp.zeros((*like.shape[:2], lanes, *like.shape[3:]), wide_dtype(like))
 
-    operands = {}
+    operands: State = {}
     if output is not None:
         keys = _split_keys(key, lanes)
         operands |= {"query": queries, "key": keys, "value": keys}
