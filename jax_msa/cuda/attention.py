@@ -8,7 +8,8 @@ from jax import lax
 
 from jax_msa.cuda.branch import LOG2_E, Branch, lesson, teach, work_list
 from jax_msa.cuda.kernel import Fresh, InPlace, Kernel, Tiled
-from jax_msa.cuda.work_list import Round, check_rows, seen_keys
+from jax_msa.cuda.plan import check_rows
+from jax_msa.cuda.work_list import Round, seen_keys
 from jax_msa.primitives import LossTerms, Visibility
 
 _DENSE_TILE = 128
@@ -27,7 +28,7 @@ def attend(
 ) -> tuple[jax.Array, jax.Array]:
     if blocks is None:
         return _attend_densely(query, key, value, visibility, scale)
-    edges = work_list(query, key, blocks.shape[2], blocks, visibility, block_size)
+    edges = work_list(query, key, blocks.shape[2], blocks, visibility, block_size, window_edges=64)
     main = Branch(edges.plan, query, key)
 
     def run(work: Round, results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -114,7 +115,9 @@ def loss_terms(
         used = work.used()
         cross, mass = (jnp.where(used, terms[..., i], 0).sum(1) for i in range(2))
         index_lse = jax.nn.logsumexp(jnp.where(used, terms[..., 2] / LOG2_E, -jnp.inf), axis=1)
-        return lax.dynamic_update_index_in_dim(sums, jnp.stack([cross, mass, index_lse]), work.index, 1)
+        return lax.dynamic_update_index_in_dim(
+            sums, jnp.stack([cross, mass, index_lse]), work.index, 1
+        )
 
     empty = lax.empty((3, plan.rounds, plan.round_spans, plan.span_length), jnp.float32)
     sums = edges.fold(run, empty, query, key, lse, index_query, index_key)

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from jax_msa.cuda import work_list as work_list_module
 from jax_msa.cuda.kernel import Argument, Fresh, InPlace, Kernel, Tiled
-from jax_msa.cuda.work_list import Plan, Round, WorkList
+from jax_msa.cuda.plan import STEP_ROWS, Plan
+from jax_msa.cuda.work_list import Round, WorkList
 from jax_msa.primitives import Visibility
 
 LOG2_E = math.log2(math.e)
 """The kernels exponentiate in base 2."""
 _COMBINE_THREADS = 256
+_LEAST_BOX_ROWS = 4
+"""Threads gather fewer rows than this faster than the copy engine does."""
 
 
 def work_list(
@@ -23,9 +25,11 @@ def work_list(
     blocks: jax.Array | None,
     visibility: Visibility,
     block_size: int,
+    window_edges: int = 256,
 ) -> WorkList:
+    """By default, enough edges come to a window to pay for writing out its gradients."""
     selected = None if blocks is None else blocks.shape[-1]
-    plan = Plan.make(query, key.shape[1], index_heads, selected, block_size)
+    plan = Plan.make(query, key.shape[1], index_heads, selected, block_size, window_edges)
     return WorkList(plan, blocks, visibility)
 
 
@@ -51,7 +55,7 @@ class Branch:
 
     def rows(self, array: jax.Array) -> Tiled | jax.Array:
         """An array shaped like the queries, to be gathered."""
-        if self.group < work_list_module.LEAST_BOX_ROWS:
+        if self.group < _LEAST_BOX_ROWS:
             return array
         return Tiled(array, (array.size // self.head_size, self.head_size), self.group)
 
@@ -71,18 +75,33 @@ class Branch:
         return Fresh(self.per_edge(self.plan.block_size), self.query.dtype)
 
     def stream(
-        self, name: str, work: Round, options: dict[str, int] | None = None, /, **arguments: Argument
+        self,
+        name: str,
+        work: Round,
+        options: dict[str, int] | None = None,
+        /,
+        **arguments: Argument,
     ) -> list[jax.Array]:
         """Runs a kernel that walks the round's edges."""
-        shape = {"head_size": self.head_size, "block_size": self.plan.block_size, "group": self.group}
+        shape = {
+            "head_size": self.head_size,
+            "block_size": self.plan.block_size,
+            "group": self.group,
+        }
         kernel = Kernel(name, self.query.dtype, shape | (options or {}))
-        return kernel(self.plan.grid(self.group, self.parts), **self._work(work), **arguments)
+        return kernel(
+            (self.plan.shares, self.plan.round_spans, self.parts), **self._work(work), **arguments
+        )
 
     def combine(
         self, work: Round, slots: jax.Array, out: jax.Array, **arguments: Argument
     ) -> list[jax.Array]:
         """Sums the round's slots into its rows of `out`."""
-        shape = {"head_size": self.head_size, "group": self.group, "block_threads": _COMBINE_THREADS}
+        shape = {
+            "head_size": self.head_size,
+            "group": self.group,
+            "block_threads": _COMBINE_THREADS,
+        }
         threads = self.plan.span_length * self.group * self.head_size // 8
         grid = -(-threads // _COMBINE_THREADS), self.plan.round_spans, self.parts
         kernel = Kernel("combine", self.query.dtype, shape)
@@ -109,4 +128,4 @@ def lesson(teacher: jax.Array) -> Tiled:
     """A round's teacher as the index branch reads it: summed over an index head's KV heads."""
     if teacher.shape[1] > 1:
         teacher = teacher.sum(1, dtype=jnp.float32).astype(teacher.dtype)
-    return Tiled(teacher, (teacher.size // teacher.shape[-1], teacher.shape[-1]), 64)
+    return Tiled(teacher, (teacher.size // teacher.shape[-1], teacher.shape[-1]), STEP_ROWS)

@@ -31,7 +31,7 @@ class _BranchGradient:
         scale: float,
         deterministic: bool,
     ):
-        """`score_bounds`, `[B, T, heads]`, bounds the summed magnitudes of a row's score gradients."""
+        """`score_bounds` bounds the summed magnitudes of each row's score gradients."""
         self.branch, self.scale, self.deterministic = branch, scale, deterministic
         self.boost = jnp.ones(len(branch.query), jnp.float32)
         if branch.query.dtype == jnp.float16:
@@ -105,7 +105,9 @@ def gradients(
         initial["main"] = d_main.initial()
     if loss is not None:
         index = Branch(edges.plan, loss.index_query, loss.index_key)
-        d_index = _BranchGradient(index, visibility, 2 * jnp.abs(loss.d_loss), index_scale, deterministic)
+        d_index = _BranchGradient(
+            index, visibility, 2 * jnp.abs(loss.d_loss), index_scale, deterministic
+        )
         index_lse, d_loss = loss.index_lse * LOG2_E, loss.d_loss * d_index.boost[:, None, None]
         initial["index"] = d_index.initial()
 

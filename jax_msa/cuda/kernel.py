@@ -14,7 +14,6 @@ from jax.typing import DTypeLike
 from jax_msa.cuda import cache, ffi, support
 
 PANEL_BYTES = 128
-VARIANTS: dict[str, int] = {}
 _PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3"}
 _GEOMETRY = struct.Struct("<II")  # Threads and bytes of shared memory, cached after the cubin.
 
@@ -105,12 +104,11 @@ class Kernel:
         options = {
             "instruction": support.matrix_instruction(architecture),
             "dtype": _PTX_TYPES[jnp.dtype(self.dtype).name],
-            "variant": VARIANTS.get(self.name, 0),
             **self.options,
         }
 
         def build() -> bytes:
-            from jax_msa.kernels.compiler import compile_kernel  # noqa: PLC0415
+            from jax_msa.kernels.compiler import compile_kernel
 
             cubin, *geometry = compile_kernel(self.name, options, signature, architecture)
             return bytes(cubin) + _GEOMETRY.pack(*geometry)

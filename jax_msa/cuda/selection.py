@@ -28,9 +28,13 @@ def top_blocks(
 
     start, position = visibility
     first = jnp.maximum(init_blocks, -start // block_size)
-    last = jnp.minimum((position - start) // block_size - local_blocks, (keys - 1 - start) // block_size)
+    last = jnp.minimum(
+        (position - start) // block_size - local_blocks, (keys - 1 - start) // block_size
+    )
     padding = (0, 0), (0, -queries % tokens)
-    starts = jnp.pad(jnp.where(first <= last, start, _NO_DOCUMENT), padding, constant_values=_NO_DOCUMENT)
+    starts = jnp.pad(
+        jnp.where(first <= last, start, _NO_DOCUMENT), padding, constant_values=_NO_DOCUMENT
+    )
 
     options = {
         "row_bytes": size * index_query.dtype.itemsize,

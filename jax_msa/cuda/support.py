@@ -28,7 +28,9 @@ def architecture() -> str | None:
         return ARCHITECTURES.get(device.compute_capability)
     name = os.environ.get("JAX_MSA_ARCH") or None
     if name is not None and name not in ARCHITECTURES.values():
-        raise ValueError(f"JAX_MSA_ARCH is {name!r}; use one of {', '.join(ARCHITECTURES.values())}.")
+        raise ValueError(
+            f"JAX_MSA_ARCH is {name!r}; use one of {', '.join(ARCHITECTURES.values())}."
+        )
     return name
 
 

@@ -1,10 +1,7 @@
 """Turns each query's blocks into each window of keys' queries.
 
-An *edge* is one query token, one index head and one block. It is stored as its *range* of keys,
-`first << 7 | (length - 1)`, or -1 if it has none. A *span* is a run of tokens of one batch row and
-one index head; its edge `slot * span_length + token` is the token's `slot`th block. A span's edges
-are sorted by the window of keys that serves them. The kernels take spans a *round* at a time, which
-bounds their scratch memory.
+An edge is stored as its *range* of keys, `first << 7 | (length - 1)`, or -1 if it has none. A
+span's edges are sorted by the window of keys that serves them. See `plan` for the other terms.
 
 Without blocks, a token's `slot`th edge is what it sees of the `slot`th aligned window. Those edges
 are in order as they stand, and are listed a round at a time, since there are quadratically many.
@@ -18,94 +15,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_msa.cuda import support
 from jax_msa.cuda.kernel import Argument
+from jax_msa.cuda.plan import Plan, pad
 from jax_msa.manual_axes import varying_like
 from jax_msa.primitives import Visibility
 
 Carry = TypeVar("Carry")
 
-CACHED_QUERY_BYTES = 16 << 20
-"""A span's queries should stay in the L2 cache, since each is read once for each of its edges."""
-EDGES_PER_WINDOW = 64
-"""But a span must bring enough edges to a window to pay for its loads and its gradients."""
-ROUND_BYTES = 1 << 30
-"""The slots of a round, unless one span needs more."""
-MAX_SPAN_BYTES = 2 << 30
-LEAST_BOX_ROWS = 4
-STEPS_PER_THREAD_BLOCK = 4
-"""The least work that is worth a thread block."""
-
-
-@dataclass(frozen=True)
-class Plan:
-    """The static shape of a work list."""
-
-    batch: int
-    queries: int
-    keys: int
-    index_heads: int
-    block_size: int
-    slots: int
-    """Edges of a token and index head."""
-    span_length: int
-    round_spans: int
-
-    @classmethod
-    def make(
-        cls, query: jax.Array, keys: int, index_heads: int, selected: int | None, block_size: int
-    ) -> "Plan":
-        batch, queries, heads, head_size = query.shape
-        windows = -(-keys // block_size)
-        slots = windows if selected is None else selected
-        edge_bytes = heads // index_heads * head_size * 2
-        wanted = max(CACHED_QUERY_BYTES // edge_bytes, EDGES_PER_WINDOW * windows // slots)
-        limit = ROUND_BYTES if selected is None else MAX_SPAN_BYTES
-        length = max(1, min(wanted, limit // (slots * edge_bytes), 2 * queries - 1))
-        length = 1 << (length.bit_length() - 1)
-        spans = batch * index_heads * -(-queries // length)
-        rounds = -(-spans // max(1, ROUND_BYTES // (length * slots * edge_bytes)))
-        plan = cls(batch, queries, keys, index_heads, block_size, slots, length, -(-spans // rounds))
-        check_rows(query, keys)
-        if selected is not None:
-            _check_count(query, spans * plan.capacity, "selected blocks")
-            _check_count(query, spans * windows, "windows of keys, over all spans")
-        return plan
-
-    @property
-    def capacity(self) -> int:
-        return self.slots * self.span_length
-
-    @property
-    def chunks(self) -> int:
-        """Spans of one batch row and index head."""
-        return -(-self.queries // self.span_length)
-
-    @property
-    def spans(self) -> int:
-        return self.batch * self.index_heads * self.chunks
-
-    @property
-    def rounds(self) -> int:
-        return -(-self.spans // self.round_spans)
-
-    def grid(self, group: int, parts: int) -> tuple[int, int, int]:
-        """Thread blocks for each span; the round's spans; the KV heads of an index head."""
-        worthwhile = -(-self.capacity * group // (64 * STEPS_PER_THREAD_BLOCK))
-        return min(support.multiprocessors(), worthwhile), self.round_spans, parts
-
-    def by_span(self, array: jax.Array, fill: int) -> jax.Array:
-        """`[B, T, Hi, ...]` as `[spans, ..., span_length]`, padded to whole rounds."""
-        array = _pad(array, 1, self.chunks * self.span_length, fill)
-        array = array.reshape(self.batch, self.chunks, self.span_length, *array.shape[2:])
-        array = jnp.moveaxis(array, (3, 2), (1, -1))
-        array = array.reshape(self.spans, *array.shape[3:])
-        return _pad(array, 0, self.rounds * self.round_spans, fill)
-
-    def by_token(self, array: jax.Array) -> jax.Array:
-        """`[rounds, round_spans, span_length]` as `[B, T, Hi]`."""
-        array = array.reshape(-1, self.span_length)[: self.spans]
-        return array.reshape(self.batch, self.index_heads, -1).swapaxes(1, 2)[:, : self.queries]
+CELL = 16
+"""Shares are cut between cells of this many edges."""
+MASK_COST = 0.25
+"""What an edge that needs a mask costs beyond one that does not."""
+WINDOW_STEPS = 2
+"""What a new window costs, in steps."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +37,7 @@ class Round:
     plan: Plan
     index: jax.Array
     spans: jax.Array
+    shares: jax.Array
     ranges: jax.Array
     sorted_ranges: jax.Array
     sorted_edges: jax.Array
@@ -123,6 +46,7 @@ class Round:
         """The fields of `jax_msa.kernels.span.WorkList`, for `heads` groups of rows a token."""
         fields: dict[str, Argument] = {
             "spans": self.spans,
+            "shares": self.shares,
             "round": self.index,
             "ranges": self.ranges,
             "sorted_ranges": self.sorted_ranges,
@@ -155,20 +79,17 @@ class WorkList:
             self._lists = None
             first_slot = jnp.clip(self._start.min(1), 0, plan.keys) // plan.block_size
             end_slot = jnp.maximum(self._last.max(1) // plan.block_size + 1, first_slot)
-            self._spans = self._describe(
-                first_slot * plan.span_length,
-                end_slot * plan.span_length,
-                jnp.arange(count) % plan.round_spans,
-                first_slot,
-                end_slot,
-            )
+            self._spans = self._describe(first_slot, end_slot, _count(count) % plan.round_spans)
+            begin, end = (slot[:, None] * plan.span_length for slot in (first_slot, end_slot))
+            cells = -((begin - end) // (plan.shares * CELL))
+            self._shares = jnp.minimum(begin + cells * CELL * _count(plan.shares + 1), end)
         else:
             blocks = plan.by_span(blocks, -1)
             first = self._start[:, None] + blocks * plan.block_size
             ranges = jnp.where(blocks >= 0, self._ranges(first, self._start, self._last), -1)
             self._lists = ranges, *self._sort(ranges)
-            edges = jnp.sum(ranges >= 0, (1, 2), dtype=jnp.int32)
-            self._spans = self._describe(0, edges, jnp.arange(count), 0, plan.slots)
+            self._spans = self._describe(0, plan.slots, _count(count))
+            self._shares = self._balance(self._lists[1])
 
     def fold(self, body: Callable[[Round, Carry], Carry], initial: Carry, *inputs: object) -> Carry:
         """Runs `body` on each round. `inputs` are what it reads, for `shard_map`'s types."""
@@ -182,14 +103,14 @@ class WorkList:
     def round(self, index: jax.Array) -> Round:
         plan = self.plan
         if self._lists is not None:
-            return Round(plan, index, self._spans, *self._lists)
+            return Round(plan, index, self._spans, self._shares, *self._lists)
         start, last = (
             lax.dynamic_slice_in_dim(array, index * plan.round_spans, plan.round_spans)
             for array in (self._start, self._last)
         )
         ranges = self._ranges(_count(plan.slots)[:, None] * plan.block_size, start, last)
         edges = jnp.broadcast_to(_count(plan.capacity), (plan.round_spans, plan.capacity))
-        return Round(plan, index, self._spans, ranges, ranges, edges)
+        return Round(plan, index, self._spans, self._shares, ranges, ranges, edges)
 
     def _ranges(self, first: jax.Array, start: jax.Array, last: jax.Array) -> jax.Array:
         """What tokens that see from `start` to `last` see of the blocks that begin at `first`."""
@@ -207,44 +128,58 @@ class WorkList:
         ranges = ranges.reshape(len(ranges), -1)
         first, extra = ranges >> 7, ranges & 127
         windows = 2 * -(-self.plan.keys // size)
-        window = jnp.where(ranges >= 0, 2 * (first // size) + (first % size + extra >= size), windows)
+        window = jnp.where(
+            ranges >= 0, 2 * (first // size) + (first % size + extra >= size), windows
+        )
         span = lax.broadcasted_iota(jnp.uint32, ranges.shape, 0)
         edge = lax.broadcasted_iota(jnp.int32, ranges.shape, 1)
         # One flat, stable sort of unsigned keys is what XLA hands to its radix sort.
         order = span * jnp.uint32(windows + 1) + window.astype(jnp.uint32)
-        edges = lax.sort_key_val(order.ravel(), edge.ravel(), is_stable=True)[1].reshape(ranges.shape)
+        edges = lax.sort_key_val(order.ravel(), edge.ravel(), is_stable=True)[1].reshape(
+            ranges.shape
+        )
         return jnp.take_along_axis(ranges, edges, 1, mode="promise_in_bounds"), edges
 
+    def _balance(self, ranges: jax.Array) -> jax.Array:
+        """Where to cut each span's sorted edges into shares that take equally long."""
+        plan = self.plan
+        cells = pad(ranges, 1, -(-plan.capacity // CELL) * CELL, -1).reshape(len(ranges), -1, CELL)
+        used, partial = cells >= 0, (cells & 127) < plan.block_size - 1
+        window = cells[..., 0] // (plan.block_size << 7)
+        windows = jnp.where(
+            used[..., 0], jnp.clip(jnp.diff(window, prepend=window[:, :1]), 0, 1), 0
+        )
+        cost = jnp.where(used, 1 + MASK_COST * partial, 0).sum(2, dtype=jnp.float32)
+        total = jnp.cumsum(
+            cost + WINDOW_STEPS * plan.step_edges * windows, axis=1, dtype=jnp.float32
+        )
+        marks = total[:, -1:] * (_count(plan.shares) / plan.shares)
+        begins = CELL * (total[:, None] <= marks[..., None]).sum(2, dtype=jnp.int32)
+        end = used.sum((1, 2), dtype=jnp.int32)[:, None]
+        return jnp.concatenate([jnp.minimum(begins, end), end], axis=1)
+
     def _describe(
-        self,
-        begin: jax.Array | int,
-        end: jax.Array,
-        listed: jax.Array,
-        first_slot: jax.Array | int,
-        end_slot: jax.Array | int,
+        self, first_slot: jax.Array | int, end_slot: jax.Array | int, listed: jax.Array
     ) -> jax.Array:
         """The record of each span that `jax_msa.kernels.span.Span` reads."""
-        plan, span = self.plan, _count(len(end))
+        plan, span = self.plan, _count(len(listed))
         batch, head, chunk = jnp.unravel_index(span, (plan.batch, plan.index_heads, plan.chunks))
         token = chunk * plan.span_length
-        tokens = jnp.where(span < plan.spans, jnp.minimum(plan.queries - token, plan.span_length), 0)
-        limit = seen_keys(self._visibility, plan.keys)[batch]
-        fields = [begin, end, listed, limit, batch, head, batch * plan.queries + token, tokens]
-        fields += [first_slot, end_slot, 0, 0]
-        return jnp.stack(jnp.broadcast_arrays(*fields), axis=1).astype(jnp.int32)
-
-
-def check_rows(query: jax.Array, keys: int) -> None:
-    batch, queries, heads, _ = query.shape
-    _check_count(query, batch * max(queries, keys) * heads, "rows of queries or keys")
-
-
-def _check_count(query: jax.Array, count: int, what: str) -> None:
-    if count >= 2**31:
-        raise ValueError(
-            f"query has shape {query.shape}, which makes {count:,} {what}; the kernels count to "
-            "2^31 in one call. Split the batch, the heads or the sequence."
+        tokens = jnp.where(
+            span < plan.spans, jnp.minimum(plan.queries - token, plan.span_length), 0
         )
+        limit = seen_keys(self._visibility, plan.keys)[batch]
+        fields = [
+            first_slot,
+            end_slot,
+            listed,
+            limit,
+            batch,
+            head,
+            batch * plan.queries + token,
+            tokens,
+        ]
+        return jnp.stack(jnp.broadcast_arrays(*fields), axis=1).astype(jnp.int32)
 
 
 def seen_keys(visibility: Visibility, keys: int) -> jax.Array:
@@ -255,8 +190,3 @@ def seen_keys(visibility: Visibility, keys: int) -> jax.Array:
 
 def _count(size: int) -> jax.Array:
     return jnp.arange(size, dtype=jnp.int32)
-
-
-def _pad(array: jax.Array, axis: int, size: int, fill: int) -> jax.Array:
-    widths = [(0, size - extent if i == axis else 0) for i, extent in enumerate(array.shape)]
-    return jnp.pad(array, widths, constant_values=fill)

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from cutlass import Float32, Int32
 
 from jax_msa.kernels import ptx, softmax
+from jax_msa.kernels.flow import when
 from jax_msa.kernels.fragments import ROWS
 from jax_msa.kernels.gradients import GradientKernel, QueryGradient
 from jax_msa.kernels.memory import Global, SharedMemory
 from jax_msa.kernels.pipeline import TensorMap
 from jax_msa.kernels.span import Span, WorkList
-from jax_msa.kernels.stream import Sources
+from jax_msa.kernels.stream import Sources, Step
 from jax_msa.kernels.teacher import HeadSums
 
 
@@ -42,43 +43,48 @@ class Backward(GradientKernel):
         stream = self.stream(shared, Sources([key, value], [query, d_out], [lse, delta]))
         matrix = self.matrix
 
+        def score_gradients(
+            step: Step, band: Int32, boost: Float32 | None
+        ) -> tuple[list[Int32], list[Int32]]:
+            """The probabilities and the scores' gradients, packed, as 64 keys by rows."""
+            (queries, d_outs), (keys, values) = step.rows, step.keys
+            scores = matrix.start(keys.band(band, ROWS), queries.T)
+            d_weights = matrix.start(values.band(band, ROWS), d_outs.T)
+            totals = step.column_scalars(0)
+            matrix.finish(scores, pending=1)
+            with when(step.masked):
+                step.mask_transposed(scores, band, -ptx.INFINITY)
+            weights = softmax.probabilities(scores, scale, totals)
+            means = step.column_scalars(1)
+            matrix.finish(d_weights)
+            terms = zip(weights, d_weights, means, strict=True)
+            d_scores = [weight * (d_weight - mean) for weight, d_weight, mean in terms]
+            if boost is not None:
+                d_scores = [d_score * boost for d_score in d_scores]
+            return ptx.pack(self.dtype, weights), ptx.pack(self.dtype, d_scores)
+
         def consume(band: Int32) -> None:
             span = Span(work)
             boost = (boosts + span.batch).load(Float32) if boosts else None
+            own_slots = slots.row(span.scratch_offset, self.group * self.head_size)
             for window, steps in stream.windows():
                 d_keys, d_values = self.accumulator(), self.accumulator()
                 for step in steps:
-                    (queries, d_outs), (keys, values) = step.rows, step.keys
-                    scores = matrix.start(keys.band(band, ROWS), queries.T)
-                    d_weights = matrix.start(values.band(band, ROWS), d_outs.T)
-                    matrix.finish(scores, pending=1)
-                    weights = softmax.probabilities(scores, scale, step, band)
-                    packed = ptx.pack(self.dtype, weights)
-                    if self.variant & 1:
-                        matrix.start(packed, d_outs, into=d_values)
-                    matrix.finish(d_weights, pending=self.variant & 1)
-                    terms = zip(weights, d_weights, step.column_scalars(1), strict=True)
-                    products = [weight * (d_weight - mean) for weight, d_weight, mean in terms]
-                    if boost is not None:
-                        products = [product * boost for product in products]
-                    d_scores = ptx.pack(self.dtype, products)
-
-                    if not self.variant & 1:
-                        matrix.start(packed, d_outs, into=d_values)
-                    sums = [head_sums.start(packed)] if head_sums else []
-                    d_query.share(d_scores, band)
-                    if self.variant & 2:
-                        matrix.start(d_scores, queries, into=d_keys)
-                    partials = d_query.start(keys, band)
-                    if not self.variant & 2:
-                        matrix.start(d_scores, queries, into=d_keys)
-                    targets = step.slots()
-                    matrix.finish(d_values, *sums, *(partial for _, partial in partials), pending=0 if self.variant & 2 else 1)
-                    d_query.store(partials, slots.row(span.scratch_offset, self.group * self.head_size), targets)
-                    if head_sums and teacher:
-                        head_sums.store(sums[0], teacher.row(span.scratch_offset, self.block_size), step, band)
-                    matrix.finish(d_keys)
-                    step.release()
-                self.flush(work, window + ROWS * band, length, gains, (d_keys, d_key), (d_values, d_value))
+                    queries, d_outs = step.rows
+                    weights, d_scores = score_gradients(step, band, boost)
+                    sums = head_sums.start(weights) if head_sums else None
+                    matrix.start(weights, d_outs, into=d_values)
+                    d_query.share(d_scores, step, band)
+                    matrix.start(d_scores, queries, into=d_keys)
+                    if head_sums and sums and teacher:
+                        matrix.finish(sums, pending=2)
+                        head_sums.store(
+                            sums, teacher.row(span.scratch_offset, self.block_size), step, band
+                        )
+                    matrix.finish(d_keys, d_values)
+                    d_query.end_step(step, band, own_slots)
+                self.flush(
+                    work, window + ROWS * band, length, gains, (d_keys, d_key), (d_values, d_value)
+                )
 
         self.run(stream, work, consume)

@@ -19,7 +19,6 @@ class Kernel:
 
     instruction: str
     dtype: str
-    variant: int
 
     @property
     def matrix(self) -> Matrix:

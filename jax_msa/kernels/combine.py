@@ -50,7 +50,10 @@ class Combine(Kernel):
         def weigh(rows: list[Int32], used: list[Boolean]) -> list[Float32]:
             """Raises the running peak to cover these slots, and returns their weights under it."""
             assert slot_lse is not None
-            logs = [(slot_lse + r).load(Float32, u, -ptx.INFINITY) for r, u in zip(rows, used, strict=True)]
+            logs = [
+                (slot_lse + r).load(Float32, u, -ptx.INFINITY)
+                for r, u in zip(rows, used, strict=True)
+            ]
             higher = ptx.reduce(ptx.maximum, [peak.value, *logs])
             decay = ptx.exp2(peak.value - higher)
             weights = [ptx.exp2(log - higher) for log in logs]
@@ -61,7 +64,10 @@ class Combine(Kernel):
         for first in run_time_range(span.first_slot, span.end_slot, BATCH):
             edges = [(first + i) * work.span_length + token for i in range(BATCH)]
             used = [
-                (work.ranges + span.list_offset + edge).load(Int32, present & (first + i < span.end_slot), -1) >= 0
+                (work.ranges + span.list_offset + edge).load(
+                    Int32, present & (first + i < span.end_slot), -1
+                )
+                >= 0
                 for i, edge in enumerate(edges)
             ]
             rows = [(span.scratch_offset + edge) * self.group + head for edge in edges]

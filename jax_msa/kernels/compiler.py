@@ -43,7 +43,10 @@ _TYPES = {
 
 
 def compile_kernel(
-    name: str, options: Mapping[str, Any], parameters: Sequence[tuple[str, str, int]], architecture: str
+    name: str,
+    options: Mapping[str, Any],
+    parameters: Sequence[tuple[str, str, int]],
+    architecture: str,
 ) -> tuple[bytes, int, int]:
     """Returns the cubin, its threads and its bytes of shared memory.
 
@@ -64,7 +67,9 @@ def compile_kernel(
         kernel.trace(shared, *([WorkList(**work)] if work else []), **named)
         shared_bytes = shared.size
 
-    device = cute.kernel(_declare(entry, [_TYPES[kind] for _, kind, _ in parameters]), preprocess=False)
+    device = cute.kernel(
+        _declare(entry, [_TYPES[kind] for _, kind, _ in parameters]), preprocess=False
+    )
     device.set_name_prefix(f"msa_{name}", keep_mangled_name=False, remove_cutlass_symbol=True)
 
     @cute.jit(preprocess=False)
@@ -85,7 +90,10 @@ def _declare(function: Callable[..., None], types: Sequence[Any]) -> Callable[..
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     function.__annotations__ = {f"p{index}": type_ for index, type_ in enumerate(types)}
     function.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [inspect.Parameter(label, kind, annotation=type_) for label, type_ in function.__annotations__.items()]
+        [
+            inspect.Parameter(label, kind, annotation=type_)
+            for label, type_ in function.__annotations__.items()
+        ]
     )
     return function
 

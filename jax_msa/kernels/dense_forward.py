@@ -107,8 +107,13 @@ class DenseForward(Kernel):
                     scores = matrix.start(query_tile.band(consumer, ROWS), keys.T)
                     add_values()  # Those of the window before; at first, with weights of zero.
                 matrix.finish(scores, pending=1)
-                _mask(scores, [cutlass.max(low, first) - window for low in lows], [high - window for high in highs])
+                _mask(
+                    scores,
+                    [cutlass.max(low, first) - window for low in lows],
+                    [high - window for high in highs],
+                )
                 powers = online.weigh(scores)
+                powers = ptx.settle(powers)
                 matrix.finish(online.sums)
                 with when(index > 0):
                     released[weighed.value].arrive()
@@ -133,7 +138,9 @@ def _mask(scores: Registers, lows: list[Int32], highs: list[Int32]) -> None:
     """Hides the columns outside each row's bounds."""
     partial = (cutlass.max(*lows) > 0) | (cutlass.min(*highs) < WINDOW - 1)
     with when(ptx.ballot(partial) != 0):
-        counts = [Uint32(cutlass.max(high - low + 1, 0)) for low, high in zip(lows, highs, strict=True)]
+        counts = [
+            Uint32(cutlass.max(high - low + 1, 0)) for low, high in zip(lows, highs, strict=True)
+        ]
         for index, score in enumerate(scores):
             half = fragments.half_of(index)
             inside = Uint32(fragments.own_column(index) - lows[half]) < counts[half]

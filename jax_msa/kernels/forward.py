@@ -17,7 +17,7 @@ from jax_msa.kernels.stream import Schedule, Sources
 class Forward(StreamingKernel):
     @property
     def schedule(self) -> Schedule:
-        # A step is a serial chain of product, softmax and product; three at once keep all units busy.
+        # A step is a chain of product, softmax and product; three at once overlap the units.
         return Schedule(consumers=3, cooperative=False, gatherers=3, stages=6, key_buffers=2)
 
     def trace(
@@ -54,7 +54,9 @@ class Forward(StreamingKernel):
                     inverse = ptx.reciprocal(totals[half])
                     row = [value * inverse for value in fragments.row_values(list(out), half)]
                     slot, used = first_slot + target, target >= 0
-                    fragments.store_slot(slots.row(slot, self.head_size), ptx.pack(self.dtype, row), used)
+                    fragments.store_slot(
+                        slots.row(slot, self.head_size), ptx.pack(self.dtype, row), used
+                    )
                     lse = ptx.log2(totals[half]) - shifts[half]
                     (slot_lse + slot).store([lse], used & ((ptx.lane() & 3) == 0))
 

@@ -9,12 +9,12 @@ from cutlass import Float32, Int32, Int64
 
 from jax_msa.kernels import fragments, ptx
 from jax_msa.kernels.base import StreamingKernel
-from jax_msa.kernels.flow import Registers, Variable
+from jax_msa.kernels.flow import Registers, either, when
 from jax_msa.kernels.fragments import ROWS
-from jax_msa.kernels.memory import PANEL_BYTES, Global, SharedMemory, Tile, publish_shared
-from jax_msa.kernels.pipeline import meet
+from jax_msa.kernels.memory import PANEL_BYTES, Global, SharedMemory, publish_shared
+from jax_msa.kernels.pipeline import meet, signal
 from jax_msa.kernels.span import Span, WorkList
-from jax_msa.kernels.stream import Schedule
+from jax_msa.kernels.stream import Schedule, Step
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,20 @@ class GradientKernel(StreamingKernel):
     @property
     def schedule(self) -> Schedule:
         # One key buffer is enough: the next window loads while the last one's gradients go out.
-        return Schedule(self.block_size // ROWS, cooperative=True, gatherers=3, stages=3, key_buffers=1)
+        return Schedule(
+            self.block_size // ROWS, cooperative=True, gatherers=3, stages=3, key_buffers=1
+        )
 
     def accumulator(self) -> Registers:
         return Registers(Float32, self.head_size // 2, 0.0)
 
     def flush(
-        self, work: WorkList, first_key: Int32, length: Int32, gains: Global, *pairs: tuple[Registers, Global]
+        self,
+        work: WorkList,
+        first_key: Int32,
+        length: Int32,
+        gains: Global,
+        *pairs: tuple[Registers, Global],
     ) -> None:
         """Adds each accumulator of 64 keys, times its gain, to a `[B, S, heads, head_size]` array.
 
@@ -65,37 +72,38 @@ def _add_integers(row: Global, values: list[Float32], only_if: ptx.Boolean) -> N
 class QueryGradient:
     """The product of a step's score gradients with the keys, written to the edges' slots.
 
-    It sums over all the window's keys, so consumers pool their score gradients in shared memory,
-    and each then takes a panel of the channels.
+    It sums over all the window's keys, so consumers pool their score gradients in shared memory.
+    They take turns at the product, and the one that is free goes ahead to the next step.
     """
 
     def __init__(self, kernel: GradientKernel, shared: SharedMemory):
-        self._kernel = kernel
-        self._pools = shared.tile(kernel.block_size, PANEL_BYTES, copies=2)
-        self._turn = Variable(0)
+        self._kernel, self._consumers = kernel, kernel.schedule.consumers
+        self._pools = shared.tile(kernel.block_size, PANEL_BYTES, copies=kernel.schedule.stages)
 
-    def share(self, d_scores: list[Int32], consumer: Int32) -> None:
-        fragments.store(self._pools.copy(self._turn.value).band(consumer, ROWS), d_scores)
+    def share(self, d_scores: list[Int32], step: Step, consumer: Int32) -> None:
+        fragments.store(self._pools.copy(step.stage).band(consumer, ROWS), d_scores)
         publish_shared()
+        with when(consumer != self._owner(step)):
+            signal(1 + step.stage, self._consumers)
 
-    def start(self, keys: Tile, consumer: Int32) -> list[tuple[Int32, Registers]]:
-        """Begins the products for this consumer's panels. With one panel, all compute it."""
-        consumers = self._kernel.schedule.consumers
-        meet(1, consumers)
-        pool = self._pools.copy(self._turn.value)
-        self._turn.value ^= 1
-        panels = [consumer + first for first in range(0, keys.panels, consumers)]
-        return [
-            (panel, self._kernel.matrix.start(pool.T, keys.panel(panel & (keys.panels - 1))))
-            for panel in panels
-        ]
+    def end_step(self, step: Step, consumer: Int32, slots: Global) -> None:
+        """Releases the step, after the product if that is this consumer's turn.
 
-    def store(self, products: list[tuple[Int32, Registers]], slots: Global, targets: list[Int32]) -> None:
-        """Writes finished products. `slots` is the span's part of the array."""
+        `slots` is the span's part of the array.
+        """
         kernel = self._kernel
-        for panel, sums in products:
-            column = panel * (PANEL_BYTES // 2)
+
+        def multiply() -> None:
+            meet(1 + step.stage, self._consumers)
+            sums = kernel.matrix.start(self._pools.copy(step.stage).T, step.keys[0])
+            targets = step.slots()
+            kernel.matrix.finish(sums)
+            step.release()
             for half, target in enumerate(targets):
                 words = ptx.pack(kernel.dtype, fragments.row_values(list(sums), half))
-                used = (target >= 0) & (column < kernel.head_size)
-                fragments.store_slot(slots.row(target, kernel.head_size) + column, words, used)
+                fragments.store_slot(slots.row(target, kernel.head_size), words, target >= 0)
+
+        either(consumer == self._owner(step), multiply, step.release)
+
+    def _owner(self, step: Step) -> Int32:
+        return step.number & (self._consumers - 1)

@@ -50,21 +50,20 @@ class IndexBackward(GradientKernel):
                     (queries,), (keys,) = step.rows, step.keys
                     scores = matrix.start(keys.band(band, ROWS), queries.T)
                     taught = ptx.unpack(self.dtype, fragments.load(step.teacher.panel(band).T))
+                    totals, weights = step.column_scalars(0), step.column_scalars(1)
                     matrix.finish(scores)
-                    student = softmax.probabilities(scores, scale, step, band)
-                    terms = zip(student, taught, step.column_scalars(1), strict=True)
+                    terms = zip(
+                        softmax.probabilities(scores, scale, totals), taught, weights, strict=True
+                    )
                     scores.assign(ptx.fma(p, -teacher_scale, q) * weight for q, p, weight in terms)
-                    with when(step.masked):  # An unused row's teacher may be anything.
+                    with when(step.masked):  # Last, since an unused row's teacher may be anything.
                         step.mask_transposed(scores, band, 0.0)
                     d_scores = ptx.pack(self.dtype, list(scores))
 
-                    d_query.share(d_scores, band)
                     matrix.start(d_scores, queries, into=d_keys)
-                    partials = d_query.start(keys, band)
-                    targets = step.slots()
-                    matrix.finish(d_keys, *(partial for _, partial in partials))
-                    step.release()
-                    d_query.store(partials, own_slots, targets)
+                    d_query.share(d_scores, step, band)
+                    matrix.finish(d_keys)
+                    d_query.end_step(step, band, own_slots)
                 self.flush(work, window + ROWS * band, length, gains, (d_keys, d_key))
 
         self.run(stream, work, consume)

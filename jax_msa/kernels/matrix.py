@@ -4,7 +4,7 @@
 registers; `right` is a tile. Only 16-bit tiles may be contracted along their stored rows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -123,4 +123,4 @@ class MmaSync:
         """The instruction is synchronous."""
 
 
-INSTRUCTIONS = {"wgmma": Wgmma, "mma_sync": MmaSync}
+INSTRUCTIONS: dict[str, Callable[[str], Matrix]] = {"wgmma": Wgmma, "mma_sync": MmaSync}

@@ -85,7 +85,7 @@ class Tile:
     """A matrix in shared memory, as the copy engine writes it and the tensor cores read it.
 
     It is cut into panels 128 bytes wide. In a panel, the 16-byte chunk `c` of row `r` lies at
-    `128 * r + 16 * (c ^ r % 8)`. `rows` and `row_bytes` describe the storage, whatever `transposed`.
+    `128 * r + 16 * (c ^ r % 8)`. The sizes describe the storage, transposed or not.
     """
 
     address: Int32
@@ -95,7 +95,7 @@ class Tile:
     transposed: bool = False
 
     @property
-    def T(self) -> "Tile":  # noqa: N802
+    def T(self) -> "Tile":
         return replace(self, transposed=not self.transposed)
 
     @property
@@ -129,7 +129,9 @@ class SharedMemory:
     def __init__(self) -> None:
         self.size = 0
         # A constant base folds into every address, where a computed one costs registers.
-        with when(Int32(cute.arch.get_dyn_smem(cutlass.Int8, alignment=1024).toint()) != _RESERVED_BYTES):
+        with when(
+            Int32(cute.arch.get_dyn_smem(cutlass.Int8, alignment=1024).toint()) != _RESERVED_BYTES
+        ):
             asm("trap;")
 
     def allocate(self, size: int, alignment: int = 16) -> Int32:

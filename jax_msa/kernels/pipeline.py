@@ -69,20 +69,27 @@ class TensorMap:
     descriptor: Int64
     itemsize: int
 
-    def copy_box(self, target: Int32, corner: Sequence[Int32], landed: Barrier) -> None:
-        """Starts the copy of one box. `corner` is outermost first."""
-        asm(
-            f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-            f" [$0], [$1, {ptx.vector(3, len(corner))}], [$2];",
-            inputs=[target, self.descriptor, landed.address, *map(Int32, reversed(corner))],
-        )
-
     def copy_tile(self, target: Tile, corner: Sequence[Int32], landed: Barrier) -> None:
-        """Starts the copy of a box for each of the tile's panels."""
-        *outer, column = corner
-        for panel in range(target.panels):
-            first = column + panel * PANEL_BYTES // self.itemsize
-            self.copy_box(target.panel(panel).address, [*outer, first], landed)
+        """Starts the copy of a box for each of the tile's panels. `corner` is outermost first."""
+        text = (
+            f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global"
+            f".mbarrier::complete_tx::bytes [$0], [$1, {ptx.vector(3, len(corner))}], [$2];"
+        )
+        for panel, place in enumerate(self._boxes(target, corner)):
+            asm(text, inputs=[target.panel(panel).address, self.descriptor, landed.address, *place])
+
+    def prefetch_tile(self, target: Tile, corner: Sequence[Int32]) -> None:
+        """Brings what `copy_tile` would read as far as the L2 cache."""
+        place_text = ptx.vector(1, len(corner))
+        text = f"cp.async.bulk.prefetch.tensor.{len(corner)}d.L2.global [$0, {place_text}];"
+        for place in self._boxes(target, corner):
+            asm(text, inputs=[self.descriptor, *place])
+
+    def _boxes(self, target: Tile, corner: Sequence[Int32]) -> list[list[Int32]]:
+        """Each box's coordinates, innermost first."""
+        *outer, column = map(Int32, corner)
+        width = PANEL_BYTES // self.itemsize
+        return [[column + panel * width, *reversed(outer)] for panel in range(target.panels)]
 
 
 def copy_by_thread(target: Int32, source: Global, index: Int32, size: int, stride: int = 1) -> None:
@@ -99,6 +106,11 @@ def finish_thread_copies() -> None:
 def meet(name: Int32 | int, warpgroups: int) -> None:
     """Waits at a named barrier, 1 to 15."""
     asm(f"bar.sync $0, {warpgroups * ptx.WARPGROUP};", inputs=[Int32(name)])
+
+
+def signal(name: Int32 | int, warpgroups: int) -> None:
+    """Arrives at a named barrier without waiting."""
+    asm(f"bar.arrive $0, {warpgroups * ptx.WARPGROUP};", inputs=[Int32(name)])
 
 
 class Turns:
@@ -121,14 +133,16 @@ class Turns:
             meet(1, 2)
 
     def _pass_on(self) -> None:
-        asm(f"bar.arrive $0, {2 * ptx.WARPGROUP};", inputs=[2 - self._consumer])
+        signal(2 - self._consumer, 2)
 
 
 _REGISTERS = {2: (40, 232), 3: (32, 160)}
 """Registers for a producer's thread and a consumer's, by the number of consumer warpgroups."""
 
 
-def specialize(produce: Callable[[], None], consume: Callable[[Int32], None], consumers: int) -> None:
+def specialize(
+    produce: Callable[[], None], consume: Callable[[Int32], None], consumers: int
+) -> None:
     """Ends the set-up. Warpgroup 0 then produces, and the others consume, each given its number."""
     cute.arch.mbarrier_init_fence()
     publish_shared()

@@ -12,7 +12,7 @@ import cutlass
 from cutlass import Int32, cute
 
 from jax_msa.kernels import ptx
-from jax_msa.kernels.flow import Registers, Variable, repeat_while, when
+from jax_msa.kernels.flow import Registers, Variable, repeat_while, run_time_range, when
 from jax_msa.kernels.fragments import ROWS
 from jax_msa.kernels.memory import Global, Tile, publish_shared, store_shared
 from jax_msa.kernels.pipeline import Barrier, TensorMap, copy_by_thread, finish_thread_copies
@@ -69,21 +69,27 @@ class Producer:
                 self._post(own.value, _Run(run.cursor + skipped, edges, run.window))
                 own.value += stream.schedule.gatherers
             walked.value += ptx.divide(run.edges + (size - 1), size)[0]
-        with when(own.value < walked.value + stream.schedule.stride):
-            stream.released.wait_for_reuse(own.value)
+        for last in run_time_range(
+            own.value, walked.value + stream.schedule.stride, stream.schedule.gatherers
+        ):
+            stream.released.wait_for_reuse(last)
             with when(ptx.lane() == 0):
-                store_shared(stream.notes(own.value) + HEADER, [self._ordinal.value + 1, *[Int32(0)] * 3])
-            stream.filled[own.value].arrive()
+                store_shared(
+                    stream.notes(last) + HEADER, [self._ordinal.value + 1, *[Int32(0)] * 3]
+                )
+            stream.filled[last].arrive()
 
     def _runs(self) -> Iterator[_Run]:
         """Walks the thread block's share of the edges, and keeps count of the windows."""
         reach = min(self._stream.schedule.gatherers, ROWS // self._step_edges) * self._step_edges
-        begin, end = self._share()
+        begin, end = self._span.share()
         cursor, ahead = Variable(begin), Registers(Int32, -(-reach // ptx.WARP))
 
         def look_ahead() -> None:
             places = [cursor.value + ptx.lane() + ptx.WARP * index for index in range(len(ahead))]
-            ahead.assign(self._read(self._work.sorted_ranges, place, place < end) for place in places)
+            ahead.assign(
+                self._read(self._work.sorted_ranges, place, place < end) for place in places
+            )
 
         look_ahead()
         with repeat_while(lambda: cursor.value < end):
@@ -100,13 +106,6 @@ class Producer:
                 self._ordinal.value += Int32(window != self._window.value)
                 self._window.value = window
                 yield run
-
-    def _share(self) -> tuple[Int32, Int32]:
-        span, part, parts = self._span, cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
-        layer = parts * self._step_edges
-        each = ptx.divide(span.end - span.begin + layer - 1, layer)[0] * self._step_edges
-        begin = span.begin + part * each
-        return begin, cutlass.min(begin + each, span.end)
 
     def _read(self, array: Global, place: Int32, only_if: cutlass.Boolean) -> Int32:
         return (array + self._span.list_offset + place).load(Int32, only_if, -1)
@@ -131,51 +130,68 @@ class Producer:
             [self._read(array, run.cursor + place, place < run.edges) for place, _ in places]
             for array in (self._work.sorted_edges, self._work.sorted_ranges)
         )
-        stream.released.wait_for_reuse(number)
-        landed, notes = stream.filled[number], stream.notes(number)
+        origins = [
+            ptx.where(
+                edge >= 0,
+                self._span.first_row(edge & (self._work.span_length - 1), group) + head,
+                -ROWS,
+            )
+            for edge, (_, head) in zip(edges, places, strict=True)
+        ]
         whole, partial = (run.window << 7) + (stream.block_size - 1), cutlass.Boolean(False)
         for keys, (place, _) in zip(ranges, places, strict=True):
             partial |= (keys != whole) & (place < self._step_edges)
         flags = run.edges + ptx.where(ptx.ballot(partial) != 0, Int32(MASKED), 0)
         header = [self._ordinal.value, run.window, run.cursor, flags]
-        step = Step(stream, number, header)
+        step, landed, notes = (
+            Step(stream, number, header),
+            stream.filled[number],
+            stream.notes(number),
+        )
+        lesson = [self._span.scratch_offset + run.cursor, Int32(0)]
+        if (
+            stream.sources.teacher
+        ):  # It comes from device memory, and there are few stages to hide that.
+            with when(ptx.lane() == 0):
+                stream.sources.teacher.prefetch_tile(step.teacher, lesson)
 
-        origins = [
-            ptx.where(edge >= 0, self._span.first_row(edge & (self._work.span_length - 1), group) + head, -ROWS)
-            for edge, (_, head) in zip(edges, places, strict=True)
-        ]
+        stream.released.wait_for_reuse(number)
+        with when(ptx.lane() == 0):
+            store_shared(notes + HEADER, header)
+            if stream.sources.teacher:
+                stream.sources.teacher.copy_tile(step.teacher, lesson, landed)
         expected = sum(
             self._copy_rows(source, tile, origins, landed)
             for source, tile in zip(stream.sources.rows, step.rows, strict=True)
         )
-        for row, (_, head), edge, keys, origin in zip(rows, places, edges, ranges, origins, strict=True):
+        for row, (_, head), edge, keys, origin in zip(
+            rows, places, edges, ranges, origins, strict=True
+        ):
             store_shared(notes + SLOTS + 4 * row, [ptx.where(edge >= 0, edge * group + head, -1)])
             bounds = ptx.where(edge >= 0, (keys >> 7) - run.window + (((keys & 127) + 1) << 8), 0)
             ptx.asm("st.shared.u16 [$0], $1;", inputs=[notes + BOUNDS + 2 * row, bounds])
             for index, scalars in enumerate(stream.sources.scalars):
                 copy_by_thread(notes + SCALARS + 4 * (ROWS * index + row), scalars, origin, 4)
-        with when(ptx.lane() == 0):
-            store_shared(notes + HEADER, header)
-            if stream.sources.teacher:
-                corner = [self._span.scratch_offset + run.cursor, Int32(0)]
-                stream.sources.teacher.copy_tile(step.teacher, corner, landed)
-                expected += step.teacher.size
 
         if isinstance(stream.sources.rows[0], Global):
             finish_thread_copies()
             publish_shared()
         elif stream.sources.scalars:
             landed.track_thread_copies()
-        landed.arrive(expected)
+        landed.arrive(expected + (step.teacher.size if stream.sources.teacher else 0))
 
-    def _copy_rows(self, source: TensorMap | Global, tile: Tile, origins: Sequence[Int32], landed: Barrier) -> int:
+    def _copy_rows(
+        self, source: TensorMap | Global, tile: Tile, origins: Sequence[Int32], landed: Barrier
+    ) -> int:
         """Starts to copy each row from its origin. Returns the bytes that `landed` will count."""
         group = self._stream.group
         if isinstance(source, Global):
             chunks = tile.row_bytes // 16
             offset, chunk = ptx.divide(ptx.lane(), chunks)
             for first in range(0, ROWS, ptx.WARP // chunks):
-                origin = Int32(cute.arch.shuffle_sync(origins[first // ptx.WARP], first % ptx.WARP + offset))
+                origin = Int32(
+                    cute.arch.shuffle_sync(origins[first // ptx.WARP], first % ptx.WARP + offset)
+                )
                 target = tile.panel(chunk >> 3).chunk(first + offset, chunk & 7)
                 copy_by_thread(target, source + 8 * chunk, origin, 16, stride=tile.row_bytes // 2)
             return 0

@@ -23,7 +23,7 @@ def asm(
     pure: bool = False,
 ) -> list[Numeric]:
     """Inline PTX. Operands are numbered `$0` on: `updated`, then `results`, then `inputs`."""
-    outputs = [*map(type, updated), *results]
+    outputs: list[type[Numeric]] = [*map(type, updated), *results]
     constraints = [
         *(f"={_CONSTRAINTS[dtype]}" for dtype in outputs),
         *(_CONSTRAINTS[type(value)] for value in inputs),
@@ -115,6 +115,20 @@ def reduce(operation: Callable[[Numeric, Numeric], Numeric], values: Sequence[Nu
     while len(chains) > 1:
         chains = [*chains[2:], operation(chains[0], chains[1])]
     return chains[0]
+
+
+def settle(values: Sequence[Numeric]) -> list[Numeric]:
+    """Computes the values here, so that a later wait for the tensor cores is not moved above them.
+
+    ptxas schedules freely across branches but not across loops, so this ends in one that never
+    repeats.
+    """
+    values = asm("", updated=values)
+    asm(
+        "{.reg .pred again; .reg .b32 depth; mov.u32 depth, %nctaid.z;"
+        " setp.eq.u32 again, depth, 65535; AGAIN: @again nanosleep.u32 1; @again bra.uni AGAIN;}"
+    )
+    return values
 
 
 def thread() -> Int32:

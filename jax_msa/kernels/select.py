@@ -36,7 +36,9 @@ class Ranking:
             beats = [score > held for held in self.scores]
             for place in range(last, -1, -1):
                 for held, offered in ((self.scores, score), (self.blocks, block)):
-                    new = ptx.where(beats[place - 1], held[place - 1], offered) if place else offered
+                    new = (
+                        ptx.where(beats[place - 1], held[place - 1], offered) if place else offered
+                    )
                     held[place] = ptx.where(beats[place], new, held[place])
 
 
@@ -95,7 +97,9 @@ class Select(Kernel):
                         filled[used.value].arrive(ring.size)
                         with when(ptx.lane() == 0):
                             corner = [batch, start + block * self.block_size, column]
-                            index_key.copy_tile(ring.copy(used.value & (STAGES - 1)), corner, filled[used.value])
+                            index_key.copy_tile(
+                                ring.copy(used.value & (STAGES - 1)), corner, filled[used.value]
+                            )
                         used.value += 1
 
         def consume(consumer: Int32) -> None:
@@ -107,7 +111,9 @@ class Select(Kernel):
                 return (batch * queries + token) * heads + head
 
             operands = [
-                self._load_queries([index_query.row(row(place(band, half)), channels) for half in range(2)])
+                self._load_queries(
+                    [index_query.row(row(place(band, half)), channels) for half in range(2)]
+                )
                 for band in range(bands)
             ]
             own = place((ptx.lane() >> 1) & (bands - 1), ptx.lane() & 1)
@@ -119,15 +125,21 @@ class Select(Kernel):
                 last = (own_lasts + own).load(Int32, mine, -1)
                 peaks, scored = Registers(Float32, 2 * bands, 0.0), Variable(NO_DOCUMENT)
 
-                def rank(peaks: Registers = peaks, scored: Variable = scored, last: Int32 = last) -> None:
+                def rank(
+                    peaks: Registers = peaks, scored: Variable = scored, last: Int32 = last
+                ) -> None:
                     score = ptx.maximum(_own_peak(list(peaks)), ptx.LEAST_FINITE)
-                    ranking.offer(ptx.where(scored.value <= last, score, -ptx.INFINITY), scored.value)
+                    ranking.offer(
+                        ptx.where(scored.value <= last, score, -ptx.INFINITY), scored.value
+                    )
 
                 for block in candidates:
                     filled[used.value].wait()
                     for band in range(bands):
                         with turns.turn():
-                            products = matrix.start(operands[band], ring.copy(used.value & (STAGES - 1)).T)
+                            products = matrix.start(
+                                operands[band], ring.copy(used.value & (STAGES - 1)).T
+                            )
                         if band == 0:  # The last block is ranked while the tensor cores work.
                             rank()
                         matrix.finish(products)
@@ -135,7 +147,9 @@ class Select(Kernel):
                             released[used.value].arrive()
                         self._hide_absent_keys(products, start + block * self.block_size, keys)
                         for half in range(2):
-                            peaks[2 * band + half] = ptx.reduce(ptx.maximum, fragments.row_values(list(products), half))
+                            peaks[2 * band + half] = ptx.reduce(
+                                ptx.maximum, fragments.row_values(list(products), half)
+                            )
                     scored.value = block
                     used.value += 1
                 rank()
@@ -153,7 +167,10 @@ class Select(Kernel):
         start = Variable(-NO_DOCUMENT)
 
         def read(array: Global) -> list[Int32]:
-            return [(array + ptx.lane() + first).load(Int32) for first in range(0, self.tokens, ptx.WARP)]
+            return [
+                (array + ptx.lane() + first).load(Int32)
+                for first in range(0, self.tokens, ptx.WARP)
+            ]
 
         def find_next() -> ptx.Boolean:
             later = [ptx.where(other > start.value, other, NO_DOCUMENT) for other in read(starts)]

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-from cutlass import Float32, Int32
+from cutlass import Float32
 
 from jax_msa.kernels import fragments, ptx
-from jax_msa.kernels.flow import Registers, when
-from jax_msa.kernels.stream import Step
+from jax_msa.kernels.flow import Registers
 
 
 def exponentiate(scores: Registers, scale: Float32) -> tuple[list[Float32], list[Float32]]:
@@ -40,12 +39,11 @@ def row_sums(values: list[Float32]) -> list[Float32]:
     ]
 
 
-def probabilities(scores: Registers, scale: Float32, step: Step, band: Int32 | int) -> list[Float32]:
-    """For a matrix of 64 of the keys by rows, when the step's first scalar is the rows' LSE."""
-    with when(step.masked):
-        step.mask_transposed(scores, band, -ptx.INFINITY)
-    pairs = zip(scores, step.column_scalars(0), strict=True)
-    return [ptx.exp2(ptx.fma(score, scale, -lse)) for score, lse in pairs]
+def probabilities(scores: Registers, scale: Float32, lse: list[Float32]) -> list[Float32]:
+    """Given the LSE that goes with each score."""
+    return [
+        ptx.exp2(ptx.fma(score, scale, -total)) for score, total in zip(scores, lse, strict=True)
+    ]
 
 
 class Online:

@@ -11,6 +11,7 @@ from jax_msa.kernels.memory import Global
 @dataclass(frozen=True)
 class WorkList:
     spans: Global
+    shares: Global
     round: Global
     ranges: Global
     sorted_ranges: Global
@@ -30,10 +31,10 @@ class Span:
     def __init__(self, work: WorkList):
         _, index, part = cute.arch.block_idx()
         _, spans, parts = cute.arch.grid_dim()
-        record = work.spans.row(work.round.load(Int32) * spans + index, 12)
-        self.begin, self.end, listed, self.limit = record.load_vector(Int32, 4)
+        self._number = work.round.load(Int32) * spans + index
+        record = work.spans.row(self._number, 8)
+        self.first_slot, self.end_slot, listed, self.limit = record.load_vector(Int32, 4)
         self.batch, index_head, self._first_token, self.tokens = (record + 4).load_vector(Int32, 4)
-        self.first_slot, self.end_slot = (record + 8).load_vector(Int32, 2)
         self._work = work
         self._head = index_head * parts + part
         self.key_head, _ = ptx.divide(self._head, work.heads_per_key)
@@ -41,6 +42,14 @@ class Span:
         self.list_offset = Int64(listed) * Int64(work.capacity)
         self.scratch_offset = (index * parts + part) * work.capacity
         """Where the span's edges start in the round's scratch arrays."""
+
+    def share(self) -> tuple[Int32, Int32]:
+        """Where the thread block's edges begin and end in the span's sorted list."""
+        bounds = (
+            self._work.shares.row(self._number, cute.arch.grid_dim()[0] + 1)
+            + cute.arch.block_idx()[0]
+        )
+        return bounds.load(Int32), (bounds + 1).load(Int32)
 
     def first_row(self, token: Int32, group: int) -> Int32:
         """Where a token of the span starts in an array of `[B * T * heads * group]` rows."""

@@ -1,6 +1,6 @@
 """The loop that the sparse kernels share: keys stay, and their queries stream past.
 
-A thread block takes an even share of its span's sorted edges. The share is cut into *steps*, runs
+A thread block takes a share of its span's sorted edges. The share is cut into *steps*, runs
 of edges that read one window of keys and fill at most 64 rows. `jax_msa.kernels.producer` gathers
 each step's rows into a ring of stages, and loads each window's keys. This is the consumers' side.
 """
@@ -90,7 +90,9 @@ class Stream:
         self.keys_released = BarrierRing(shared, buffers, warps=4 * schedule.consumers)
         if ROWS % group:  # No box ever reaches the rows left over, and they must count as zeros.
             for tile in self.rows:
-                for offset in run_time_range(16 * ptx.thread(), tile.size * stages, 16 * schedule.threads):
+                for offset in run_time_range(
+                    16 * ptx.thread(), tile.size * stages, 16 * schedule.threads
+                ):
                     store_shared(tile.address + offset, [Int32(0)] * 4)
 
     def notes(self, step: Int32) -> Int32:
@@ -135,18 +137,18 @@ class Step:
     """A view of one stage."""
 
     def __init__(self, stream: Stream, number: Int32, header: Sequence[Int32]):
-        self._stream, self._number = stream, number
+        self._stream, self.number = stream, number
         self.ordinal, self.window, self.cursor, flags = header
         self.edges, self.masked = flags & (MASKED - 1), flags >= MASKED
-        _, stage = ptx.divide(number, stream.schedule.stages)
+        _, self.stage = ptx.divide(number, stream.schedule.stages)
         _, buffer = ptx.divide(self.ordinal, stream.schedule.key_buffers)
         self.keys: list[Tile] = [tile.copy(buffer) for tile in stream.keys]
-        self.rows: list[Tile] = [tile.copy(stage) for tile in stream.rows]
-        self.teacher = stream.teacher.copy(stage)
+        self.rows: list[Tile] = [tile.copy(self.stage) for tile in stream.rows]
+        self.teacher = stream.teacher.copy(self.stage)
         self._notes = stream.notes(number)
 
     def release(self) -> None:
-        self._stream.released[self._number].arrive()
+        self._stream.released[self.number].arrive()
 
     def slots(self) -> list[Int32]:
         """The rows of the span's slots that the thread's two rows go to; negative if unused."""

@@ -6,7 +6,7 @@ from cutlass import Float32, Int32
 
 from jax_msa.kernels import fragments, ptx, softmax
 from jax_msa.kernels.base import StreamingKernel
-from jax_msa.kernels.flow import Registers, run_time_range
+from jax_msa.kernels.flow import Registers, Variable, run_time_range, when
 from jax_msa.kernels.fragments import ROWS
 from jax_msa.kernels.memory import PANEL_BYTES, Global, SharedMemory, store_shared
 from jax_msa.kernels.pipeline import TensorMap
@@ -77,12 +77,23 @@ class Teacher(StreamingKernel):
 
         def consume(consumer: Int32) -> None:
             own_teacher = teacher.row(Span(work).scratch_offset, self.block_size)
+            # Keys wait in registers: with both operands in shared memory, a product only 64
+            # columns wide is bound by reading them.
+            keys = [Registers(Int32, self.head_size // 4, 0) for _ in bands]
+            loaded = Variable(-1)
             for step in stream.steps(consumer):
-                (queries,), (keys,) = step.rows, step.keys
-                scores = [matrix.start(keys.band(band, ROWS), queries.T) for band in bands]
+                with when(step.ordinal != loaded.value):
+                    loaded.value = step.ordinal
+                    for band in bands:
+                        keys[band].assign(fragments.load(step.keys[0].band(band, ROWS)))
+                scores = [matrix.start(list(keys[band]), step.rows[0].T) for band in bands]
                 matrix.finish(*scores)
+                with when(step.masked):
+                    for band in bands:
+                        step.mask_transposed(scores[band], band, -ptx.INFINITY)
+                totals = step.column_scalars(0)
                 words = [
-                    ptx.pack(self.dtype, softmax.probabilities(scores[band], scale, step, band))
+                    ptx.pack(self.dtype, softmax.probabilities(scores[band], scale, totals))
                     for band in bands
                 ]
                 step.release()

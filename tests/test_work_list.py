@@ -1,0 +1,126 @@
+"""The work list, read as the kernels read it, holds each attended pair exactly once."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_msa.cuda import plan as planning
+from jax_msa.cuda import scaling
+from jax_msa.cuda.plan import Plan
+from jax_msa.cuda.work_list import WorkList
+from jax_msa.primitives import Visibility
+
+BLOCK = 64
+BATCH, QUERIES, KEYS, HEADS = 2, 700, 650, 2
+
+
+def query(batch, length, heads):
+    return jax.ShapeDtypeStruct((batch, length, heads, 128), jnp.bfloat16)
+
+
+def random_problem(seed):
+    """Documents of many lengths, the first and the last reaching past the keys at hand."""
+    rng = np.random.default_rng(seed)
+    position = np.arange(QUERIES) + rng.integers(-30, 30, (BATCH, 1))
+    begins = rng.random((BATCH, QUERIES)) < rng.choice([0.002, 0.02, 0.5])
+    start = np.maximum.accumulate(np.where(begins, position, -100), axis=1)
+    blocks = np.argsort(rng.random((BATCH, QUERIES, HEADS, 13)))[..., :5]
+    blocks = np.where(blocks <= ((position - start) // BLOCK)[..., None, None], blocks, -1)
+    return Visibility(start.astype(np.int32), position.astype(np.int32)), blocks.astype(np.int32)
+
+
+def attended(visibility, blocks):
+    start, position = (array[..., None, None] for array in visibility)
+    keys = np.arange(KEYS)
+    seen = np.broadcast_to((start <= keys) & (keys <= position), (BATCH, QUERIES, HEADS, KEYS))
+    if blocks is None:
+        return seen
+    return seen & (((keys - start) // BLOCK)[..., None] == blocks[..., None, :]).any(-1)
+
+
+def walk(work):
+    """Each listed edge's span, batch row, token, head and keys, share by share."""
+    plan = work.plan
+    for index in range(plan.rounds):
+        view = work.round(jnp.int32(index))
+        spans, shares = np.asarray(view.spans), np.asarray(view.shares)
+        ranges, edges, marks = (
+            np.reshape(np.asarray(array), (-1, plan.capacity))
+            for array in (view.sorted_ranges, view.sorted_edges, view.ranges)
+        )
+        for span in range(index * plan.round_spans, (index + 1) * plan.round_spans):
+            first_slot, end_slot, listed, limit, batch, head, first_token, tokens = spans[span]
+            assert (np.diff(shares[span]) >= 0).all()
+            for place in range(shares[span, 0], shares[span, -1]):
+                if (keys := ranges[listed, place]) >= 0:
+                    slot, token = divmod(edges[listed, place], plan.span_length)
+                    first, last = keys >> 7, (keys >> 7) + (keys & 127)
+                    assert first_slot <= slot < end_slot
+                    assert token < tokens
+                    assert last < limit
+                    assert marks[listed, edges[listed, place]] == keys
+                    yield span, batch, first_token - batch * QUERIES + token, head, first, last
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("dense", [False, True], ids=["sparse", "dense"])
+def test_each_pair_is_listed_once_and_windows_are_not_revisited(monkeypatch, seed, dense):
+    monkeypatch.setattr(planning, "CACHED_QUERY_BYTES", 256 << 10)
+    monkeypatch.setattr(planning, "ROUND_BYTES", 7 << 20)
+    visibility, blocks = random_problem(seed)
+    blocks = None if dense else blocks
+    plan = Plan.make(query(BATCH, QUERIES, 8), KEYS, HEADS, None if dense else 5, BLOCK, 1)
+    assert min(plan.rounds, plan.round_spans, plan.shares) > 1
+
+    counts, windows = np.zeros((BATCH, QUERIES, HEADS, KEYS), int), []
+    for span, batch, token, head, first, last in walk(WorkList(plan, blocks, visibility)):
+        counts[batch, token, head, first : last + 1] += 1
+        window = span, first // BLOCK * BLOCK if first // BLOCK == last // BLOCK else first
+        if windows[-1:] != [window]:
+            windows.append(window)
+    np.testing.assert_array_equal(counts, attended(visibility, blocks))
+    assert len(windows) == len(set(windows))
+
+
+def test_a_hot_block_is_spread_over_all_shares():
+    length = 8192
+    visibility = Visibility(
+        np.zeros((1, length), np.int32), np.arange(length, dtype=np.int32)[None]
+    )
+    plan = Plan.make(query(1, length, 4), length, 1, 1, 128, 256)
+    work = WorkList(plan, np.zeros((1, length, 1, 1), np.int32), visibility)
+    sizes = np.diff(work.round(jnp.int32(0)).shares[0])
+    assert sizes.sum() == length
+    assert sizes.max() <= 1.5 * length / plan.shares
+
+
+@pytest.mark.parametrize("selected", [16, None])
+@pytest.mark.parametrize("length", [1, 8192, 2**17, 2**20, 2**24])
+def test_slots_are_bounded_at_any_length(length, selected):
+    plan = Plan.make(query(1, length, 64), length, 4, selected, 128, 256)
+    assert plan.round_spans * plan.span_bytes <= planning.ROUND_BYTES
+    assert plan.rounds * plan.round_spans * plan.span_length >= 4 * length
+
+
+@pytest.mark.parametrize(
+    ("batch", "heads", "selected", "what"), [(2, 64, 16, "rows"), (1, 4, 64, "selected blocks")]
+)
+def test_counts_past_32_bits_are_refused(batch, heads, selected, what):
+    with pytest.raises(ValueError, match=f"{what}.*Split the batch"):
+        Plan.make(query(batch, 2**24, heads), 2**24, 4, selected, 128, 256)
+
+
+@pytest.mark.parametrize("magnitude", [1e-20, 1.0, 1e20])
+def test_integer_sums_come_back_as_the_gradient(magnitude):
+    wanted = np.random.default_rng(0).standard_normal((1, 3, 2, 16)) * magnitude
+    key_sum = scaling.KeySum(wanted.shape, jnp.ones(1), jnp.full(1, 1e6 * magnitude))
+    integers = np.rint(wanted * float(key_sum.gain[0])).astype(np.int64)
+    stored = np.ascontiguousarray(integers.reshape(1, 3, 2, 2, 4, 2).swapaxes(-1, -2))
+    words = stored.view(np.int32).reshape(key_sum.zeros().shape)
+    np.testing.assert_allclose(key_sum.gradient(jnp.asarray(words)), wanted, rtol=1e-6)
+
+
+def test_integer_sums_report_a_nan_input():
+    key_sum = scaling.KeySum((1, 1, 1, 8), jnp.ones(1), jnp.full(1, jnp.nan))
+    assert np.isnan(key_sum.gradient(key_sum.zeros())).all()
