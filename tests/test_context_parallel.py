@@ -24,6 +24,7 @@ from programs import (
     problem,
     problem_for,
     reorder,
+    specs_of,
     step,
     subjaxprs,
     with_selection,
@@ -53,7 +54,6 @@ def expected(operation):
 @pytest.mark.parametrize(
     ("operation", "strategy", "layout", "shards"),
     [
-        ("sparse", "all_gather", "contiguous", 2),
         ("sparse", "all_gather", "zigzag", 8),
         ("sparse", "ring", "contiguous", 4),
         ("sparse", "ring", "zigzag", 8),  # runs of 6 tokens, shorter than a block
@@ -74,6 +74,24 @@ def test_data_head_and_sequence_axes_together(strategy, check_vma):
         "sparse", mesh, parallel, check_vma=check_vma, batch="data", heads="heads"
     )
     assert_same(jit(step(function))(CASE), expected("sparse"))
+
+
+@pytest.mark.parametrize("strategy", ["all_gather", "ring"])
+def test_a_shard_map_that_leaves_the_batch_and_heads_explicit(strategy):
+    mesh = make_mesh(AxisType.Explicit, data=2, heads=2, sequence=2)
+    parallel, tokens = ContextParallel("sequence", strategy, "zigzag"), jax.P(None, "sequence")
+    function = jax.shard_map(
+        with_selection(forward(context_parallel=parallel), context_parallel=parallel),
+        in_specs=(specs_of(CASE, sequence="sequence"),),
+        out_specs=tokens,
+        axis_names={"sequence"},
+    )
+    case = place(
+        reorder(zigzag, CASE, parallel, 2), mesh, specs_of(CASE, "data", "sequence", "heads")
+    )
+    with jax.set_mesh(mesh):
+        results = jax.device_get(jit(step(function))(case))
+    assert_same(reorder(unzigzag, results, parallel, 2), expected("sparse"))
 
 
 def on_vmap_shards(function, parallel, shards):

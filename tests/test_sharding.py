@@ -83,7 +83,15 @@ def test_a_mesh_with_both_kinds_of_axis():
     mesh = make_mesh((AxisType.Explicit, AxisType.Auto), data=2, heads=2)
     case = place(CASE, mesh, specs_of(CASE, "data", None, "heads"))
     with jax.set_mesh(mesh):
-        assert_same(jit(step(forward()))(case), expected())
+        results = jit(step(forward()))(case)
+    assert_same(results, expected())
+
+
+@KINDS
+def test_a_mesh_on_which_nothing_is_placed(kind):
+    with jax.set_mesh(make_mesh(kind, data=2)):
+        results = jit(forward())(CASE)
+    assert_same(results, {name: expected()[name] for name in results})
 
 
 @KINDS

@@ -72,8 +72,8 @@ def test_an_unused_loss_costs_nothing(implementation):
     def out_alone(case):
         return {"out": forward(implementation=implementation)(case)["out"]}
 
-    assert count_calls(out_alone, case) == {"top_blocks": 1, "attend": 1}
     assert count_calls(step(out_alone), case) == {"top_blocks": 1, "attend": 1, "gradients": 1}
+    assert count_calls(out_alone, case) == {"top_blocks": 1, "attend": 1}
 
 
 @pytest.mark.parametrize(

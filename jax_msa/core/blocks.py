@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_msa.core.options import Options
+from jax_msa.core.sharding import sharded_like
 from jax_msa.primitives import Primitives, Visibility
 
 LONGEST_COMPARED_ROW = 32  # beyond this XLA stores the comparisons
@@ -39,6 +40,7 @@ def choose_blocks(
         parts.append(candidates.blocks)
     rows = index_query.shape[:3]
     parts = [jnp.broadcast_to(part, (*rows, part.shape[-1])) for part in parts]
+    parts = [sharded_like(part, index_query) for part in parts]
     return _ascending(jnp.concatenate(parts, axis=-1))
 
 

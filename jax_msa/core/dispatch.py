@@ -13,7 +13,7 @@ from jax import lax
 from jax_msa import cuda, xla
 from jax_msa.core.operands import Operands
 from jax_msa.core.options import Implementation, Options
-from jax_msa.core.sharding import on_auto_mesh, on_mapped_axes
+from jax_msa.core.sharding import on_auto_mesh, on_explicit_mesh
 from jax_msa.cuda import support
 from jax_msa.manual_axes import varying_like
 
@@ -40,7 +40,7 @@ class Backend:
             None: functools.partial(lax.platform_dependent, cuda=bind(cuda), default=bind(xla)),
         }
         function = on_auto_mesh(functions[self.implementation], self.head_parts)
-        return _without_derivatives(_with_batch_folding(function))(*arrays)
+        return _without_derivatives(on_explicit_mesh(_with_batch_folding(function)))(*arrays)
 
     top_blocks = functools.partialmethod(_call, "top_blocks")
     attend = functools.partialmethod(_call, "attend")
@@ -105,7 +105,7 @@ def _with_batch_folding(function: Callable[..., Any]) -> Callable[..., Any]:
         def unfold(array: jax.Array) -> jax.Array:
             return jnp.reshape(array, (size, -1, *array.shape[1:]))
 
-        results = on_mapped_axes(folding, *jax.tree.map(fold, list(arrays), mapped))
+        results = on_explicit_mesh(folding)(*jax.tree.map(fold, list(arrays), mapped))
         return jax.tree.map(unfold, results), jax.tree.map(lambda _: True, results)
 
     return folding

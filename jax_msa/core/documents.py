@@ -6,6 +6,7 @@ from jax import lax
 
 from jax_msa.core.operands import Operands, as_array
 from jax_msa.core.options import MAX_LENGTH
+from jax_msa.core.sharding import sharded_like
 from jax_msa.core.shards import gather_sequence, shard_count, token_numbers
 from jax_msa.manual_axes import varying_like
 from jax_msa.parallel import ContextParallel
@@ -22,7 +23,9 @@ def visibility_of(operands: Operands, parallel: ContextParallel | None) -> Visib
             f"context_parallel joins the shards into {max(query_count, key_count)} tokens; "
             f"the limit is 2**24 = {MAX_LENGTH}."
         )
-    position = jnp.broadcast_to(token_numbers(parallel, length), (batch, length))
+    position = sharded_like(
+        jnp.broadcast_to(token_numbers(parallel, length), (batch, length)), query
+    )
     if operands.query_offset is not None:
         position = jnp.clip(position + operands.query_offset[:, None], -1, key_count - 1)
     elif query_count != key_count:

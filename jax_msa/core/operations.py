@@ -16,8 +16,8 @@ from jax_msa.core.exchange import Exchanging
 from jax_msa.core.operands import INDEX, MAIN, Operands, Result, check
 from jax_msa.core.options import Options
 from jax_msa.core.remat import CONTEXT, SELECTION
-from jax_msa.core.sharding import head_parts, on_explicit_mesh
-from jax_msa.core.shards import axis_sizes, shard_count
+from jax_msa.core.sharding import align, head_parts, sharded_like
+from jax_msa.core.shards import axis_sizes
 from jax_msa.manual_axes import varying_like
 from jax_msa.primitives import Primitives
 
@@ -41,17 +41,7 @@ def select(operands: Operands, options: Options) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _run(operands: Operands, options: Options, backend: Backend) -> Result:
-    shard_count(options.context_parallel)  # its axis must come from the caller's `shard_map`
-    result = on_explicit_mesh(lambda share: _run_share(share, options, backend), operands)
-    if operands.block_indices is not None:
-        result = result._replace(block_indices=operands.block_indices)
-    if result.index_loss is not None:
-        result = result._replace(index_loss=result.index_loss.mean(axis=2))
-    return result
-
-
-def _run_share(operands: Operands, options: Options, backend: Backend) -> Result:
-    """One device's results, with a loss for each index head, and blocks only if it chose them."""
+    given, operands = operands, align(operands)
     primitives = cast(Primitives, dataclasses.replace(backend, head_parts=head_parts(operands)))
     if (parallel := options.context_parallel) is not None:
         primitives = Exchanging(primitives, parallel, axis_sizes(parallel))
@@ -80,7 +70,8 @@ def _run_share(operands: Operands, options: Options, backend: Backend) -> Result
     out, lse, divergence = autodiff.attention(settings, inputs, blocks, visibility)
     if operands.sinks is not None:
         out, lse = _add_sinks(out, lse, operands.sinks)
-    return Result(out, lse, divergence, blocks if operands.block_indices is None else None)
+    loss = None if divergence is None else divergence.mean(axis=2)
+    return Result(sharded_like(out, given.query), sharded_like(lse, given.query), loss, blocks)
 
 
 def _scale(given: float | None, query: jax.Array | None) -> float:

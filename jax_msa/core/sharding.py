@@ -1,8 +1,8 @@
 """Batch and head sharding under plain `jit`: each device runs its own share, with no gathers.
 
 Neither a custom call nor a loop over a work list can be partitioned by XLA. On explicit mesh axes
-the types say how the operands are split, and a `shard_map` wraps the whole call. On auto axes that
-is known only while compiling, so each primitive gets a `custom_partitioning` rule.
+the types say how the operands are split, and each primitive runs in a `shard_map`. On auto axes
+that is known only while compiling, so each gets a `custom_partitioning` rule.
 """
 
 import math
@@ -15,7 +15,8 @@ from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jax_msa.core.operands import Operands, Result
+from jax_msa.core.operands import Operands
+from jax_msa.manual_axes import result_like, varying_like
 
 Axes = tuple[Any, ...]
 
@@ -31,6 +32,10 @@ class Split(NamedTuple):
         if array.ndim < 3 or array.shape[2] == 1:
             return PartitionSpec(self.batch or None)
         return PartitionSpec(self.batch or None, None, self.heads or None)
+
+    def shardings(self, mesh: Mesh | AbstractMesh, tree: Any) -> Any:
+        """`spec` on `mesh`, for each array in `tree`."""
+        return jax.tree.map(lambda array: NamedSharding(mesh, self.spec(array)), tree)
 
     def limited(self, mesh: Mesh | AbstractMesh, rows: int, parts: int) -> "Split":
         """As many of the leading axes as divide `rows` batch rows and `parts` head parts."""
@@ -53,35 +58,26 @@ def head_parts(operands: Operands) -> int:
     )
 
 
-def on_explicit_mesh(function: Callable[[Operands], Result], operands: Operands) -> Result:
-    """`function(operands)`, run by each device on its share if the mesh has explicit axes.
-
-    The queries' sharding decides the shares, and the results come back sharded like them.
-    """
+def align(operands: Operands) -> Operands:
+    """On an explicit mesh, the operands resharded to follow the queries in whole groups."""
     mesh = _mesh_of(operands)
     if not mesh.explicit_axes:
-        return function(operands)
+        return operands
     _refuse_sharded_sequence(mesh, operands)
     query = operands.leading[0]
-    wanted = Split(_typed_axes(query, 0), _typed_axes(query, 2))
-    split = wanted.limited(mesh, len(query), head_parts(operands))
-    specs = jax.tree.map(split.spec, operands)
+    split = _typed_split(query).limited(mesh, len(query), head_parts(operands))
+    shardings = split.shardings(mesh, operands)
     if operands.sinks is not None:
-        specs = specs._replace(sinks=PartitionSpec(split.heads or None))
+        shardings = shardings._replace(sinks=NamedSharding(mesh, jax.P(split.heads or None)))
+    return jax.reshard(operands, shardings)
 
-    def reshard(array: jax.Array, spec: PartitionSpec) -> jax.Array:
-        return jax.reshard(array, NamedSharding(mesh, spec))
 
-    result: Result = jax.shard_map(
-        function,
-        mesh=mesh,
-        in_specs=(specs,),
-        out_specs=split.spec(query),
-        # Empty stands for all, and unlike a list it leaves out an axis that `vmap` has taken.
-        axis_names=set(mesh.explicit_axes if mesh.auto_axes or mesh.manual_axes else ()),
-    )(jax.tree.map(reshard, operands, specs))
-    out, lse = jax.tree.map(lambda array: reshard(array, wanted.spec(query)), result[:2])
-    return result._replace(out=out, lse=lse)
+def sharded_like(array: jax.Array, query: jax.Array) -> jax.Array:
+    """On an explicit mesh, `array` with its batch and heads split as those of `query` are."""
+    mesh = _mesh_of((array, query))
+    if not mesh.explicit_axes:
+        return array
+    return jax.reshard(array, _typed_split(query).shardings(mesh, array))
 
 
 def _refuse_sharded_sequence(mesh: AbstractMesh, operands: Operands) -> None:
@@ -94,6 +90,10 @@ def _refuse_sharded_sequence(mesh: AbstractMesh, operands: Operands) -> None:
             )
 
 
+def _typed_split(query: jax.Array) -> Split:
+    return Split(_typed_axes(query, 0), _typed_axes(query, 2))
+
+
 def _typed_axes(array: jax.Array, dimension: int) -> Axes:
     """The explicit mesh axes that split a dimension."""
     spec = jax.typeof(array).sharding.spec
@@ -101,14 +101,27 @@ def _typed_axes(array: jax.Array, dimension: int) -> Axes:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
-def on_mapped_axes(function: Callable[..., Any], *arrays: Any) -> Any:
-    """Run a primitive on shares of its batch, if `vmap` has folded an explicit axis into it."""
-    axes = max((_typed_axes(array, 0) for array in jax.tree.leaves(arrays)), key=len)
-    if not axes:
-        return function(*arrays)
-    mesh, spec = _mesh_of(arrays), PartitionSpec(axes)
-    shares = jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec, axis_names=set(axes))
-    return shares(*jax.reshard(arrays, NamedSharding(mesh, spec)))
+def on_explicit_mesh(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A primitive that runs on the shares given by the type of its first operand."""
+
+    def call(*arrays: Any) -> Any:
+        leaves = jax.tree.leaves(arrays)
+        # After `vmap`, only the operands that it mapped have its mesh axes.
+        batch = max((_typed_axes(array, 0) for array in leaves), key=len)
+        mesh, split = _mesh_of(arrays), Split(batch, _typed_axes(leaves[0], 2))
+        if not any(split):
+            return function(*arrays)
+        unsharded = jax.tree.map(lambda a: result_like(a.shape, a.dtype, a), arrays)
+        results = jax.eval_shape(function, *unsharded)
+        return jax.shard_map(
+            _on_share(lambda *shares: function(*varying_like(shares, shares)), results, split),
+            mesh=mesh,
+            in_specs=jax.tree.map(split.spec, arrays),
+            out_specs=jax.tree.map(split.spec, results),
+            axis_names={*split.batch, *split.heads},
+        )(*jax.reshard(arrays, split.shardings(mesh, arrays)))
+
+    return call
 
 
 def on_auto_mesh(function: Callable[..., Any], parts: int) -> Callable[..., Any]:
@@ -144,20 +157,22 @@ def _partition(
 ) -> Any:
     """One device's function, and the shardings that XLA must give its results and operands."""
     query = operands[0]
-    split = Split(_placed_axes(mesh, query, 0), _placed_axes(mesh, query, 2))
-    split = split.limited(mesh, query.shape[0], parts)
+    if mesh.empty:  # JAX passes none if nothing in the program is placed on it
+        mesh, split = Mesh(list(query.sharding.device_set), "devices"), Split((), ())
+    else:
+        split = Split(_placed_axes(mesh, query, 0), _placed_axes(mesh, query, 2))
+        split = split.limited(mesh, query.shape[0], parts)
+    local = _on_share(function, results, split)
+    return mesh, local, split.shardings(mesh, results), split.shardings(mesh, tuple(operands))
 
-    def local(*arrays: jax.Array) -> list[jax.Array]:
-        # A result with one head is the gradient of a key that the head shards share.
-        return [
-            lax.psum(share, split.heads) if whole.shape[2] == 1 and split.heads else share
-            for share, whole in zip(function(*arrays), results, strict=True)
-        ]
 
-    def shardings(arrays: Any) -> list[NamedSharding]:
-        return [NamedSharding(mesh, split.spec(array)) for array in arrays]
+def _on_share(function: Callable[..., Any], results: Any, split: Split) -> Callable[..., Any]:
+    """A result with one head is the gradient of a key that head shards share: sum it."""
 
-    return mesh, local, shardings(results), tuple(shardings(operands))
+    def finish(share: jax.Array, whole: Any) -> jax.Array:
+        return lax.psum(share, split.heads) if whole.shape[2] == 1 and split.heads else share
+
+    return lambda *arrays: jax.tree.map(finish, function(*arrays), results)
 
 
 def _placed_axes(mesh: Mesh, array: jax.ShapeDtypeStruct, dimension: int) -> Axes:

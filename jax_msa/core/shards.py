@@ -28,6 +28,7 @@ def shard_count(parallel: ContextParallel | None) -> int:
 
 def axis_sizes(parallel: ContextParallel) -> AxisSizes:
     """The name and size of each axis that splits the sequence."""
+    shard_count(parallel)  # a clear error if they are not bound
     names = parallel.axis_name if isinstance(parallel.axis_name, tuple) else (parallel.axis_name,)
     return tuple((name, lax.axis_size(name)) for name in names)
 
@@ -75,5 +76,13 @@ def scatter_sequence(whole: jax.Array, parallel: ContextParallel) -> jax.Array:
     """The transpose of `gather_sequence`: this shard's part of the sum over shards."""
     if parallel.layout == "zigzag":
         whole = zigzag(whole, shard_count(parallel))
-    part: jax.Array = lax.psum_scatter(whole, parallel.axis_name, scatter_dimension=1, tiled=True)
-    return part
+
+    def scatter(whole: jax.Array) -> jax.Array:
+        return lax.psum_scatter(whole, parallel.axis_name, scatter_dimension=1, tiled=True)
+
+    sharding = jax.typeof(whole).sharding
+    if not any(sharding.spec):
+        return scatter(whole)
+    # JAX cannot lower `psum_scatter` on an array that explicit axes split.
+    axes = sharding.mesh.explicit_axes
+    return jax.sharding.auto_axes(scatter, axes=axes, out_sharding=sharding.spec)(whole)
