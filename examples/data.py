@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 
 HELD_OUT_SHARE = 0.1
 FEWEST_TOKENS = 100
+CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 BYTE_ORDER_MARKS = {
@@ -78,7 +80,10 @@ def read_documents(folder: Path | None = None) -> list[str]:
 def decode(content: bytes) -> str | None:
     """A file's text with Unix line ends, whatever its encoding; `None` if it is not text."""
     text = content.decode(_encoding(content), errors="replace")
-    return None if "\0" in text else text.replace("\r\n", "\n").replace("\r", "\n")
+    # A tenth of random bytes are control characters; text has a stray one at most.
+    if len(CONTROL_CHARACTER.findall(text)) > len(text) / 20:
+        return None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def as_bytes(documents: Sequence[str]) -> list[np.ndarray]:

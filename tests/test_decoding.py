@@ -88,6 +88,19 @@ def test_a_step_reads_only_the_selected_blocks():
     assert_close(call(layer, X[:, 29:], decode=True)[0], expected[:, 29:])
 
 
+def test_a_step_copies_no_part_of_a_donated_cache():
+    layer = make_layer(head_dim=64, block_size=128)
+    layer.init_cache((2, 16_384, FEATURES))
+    graph, state = nnx.split(layer)
+
+    def step(state, x):
+        layer = nnx.merge(graph, state, copy=True)
+        return layer(x, decode=True)[0], nnx.state(layer)
+
+    memory = jax.jit(step, donate_argnums=0).lower(state, X[:, :1]).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < layer.cached_value[...].nbytes / 2
+
+
 def test_a_row_that_overruns_the_cache_gives_nan_and_spares_the_rest():
     layer = make_layer()
     expected = call(layer, X)[0]

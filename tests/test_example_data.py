@@ -21,6 +21,11 @@ def test_one_bad_byte_spoils_one_character():
     assert data.decode(TEXT.encode() + b"\xff") == TEXT + "\N{REPLACEMENT CHARACTER}"
 
 
+def test_a_stray_zero_is_text_and_random_bytes_are_not():
+    assert data.decode(TEXT.encode() + b"\0") == TEXT + "\0"
+    assert data.decode(np.random.default_rng(0).bytes(2000)) is None
+
+
 def test_a_folder_gives_a_document_for_each_text_file(tmp_path, capsys):
     files = {
         "a.txt": b"one",

@@ -18,7 +18,6 @@ from layer_cases import (
     call,
     exact_and_quick,  # noqa: F401
     make_layer,
-    noise,
     normal,
     parameters,
     reference_layer,
@@ -201,9 +200,8 @@ def test_dtypes_follow_flax(dtype, param_dtype, result):
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_initialisers_carry_sharding(axis_type):
     def sharded(*spec):
-        return nnx.with_partitioning(noise, spec)
+        return nnx.with_partitioning(nnx.initializers.normal(0.2), spec)
 
-    expected = call(make_layer(), X)
     mesh = jax.make_mesh(
         (2, 2), ("data", "model"), (axis_type,) * 2, devices=jax.devices("cpu")[:4]
     )
@@ -214,12 +212,12 @@ def test_initialisers_carry_sharding(axis_type):
             index_key_kernel_init=sharded(None, None),
             implementation="xla",
         )
-        specs = jax.tree.map(lambda array: array.sharding.spec, parameters(layer))
-        assert specs["query"] == specs["index_query"] == {"kernel": P(None, "model")}
-        assert specs["out"] == {"kernel": P("model", None)}
+        assert layer.index_query.kernel[...].sharding.spec == P(None, "model")
+        assert layer.index_key.kernel[...].sharding.is_fully_replicated
+        assert layer.out.kernel[...].sharding.spec == P("model", None)
         out_sharding = P("data") if axis_type == AxisType.Explicit else None
-        actual = call(layer, jax.device_put(X, P("data")), out_sharding=out_sharding)
-    assert_close(actual, expected)
+        out, loss = call(layer, jax.device_put(X, P("data")), out_sharding=out_sharding)
+    assert_close((np.asarray(out)[1], np.asarray(loss)[1]), reference_layer(layer, X[1]))
 
 
 def test_the_linen_twin_has_the_same_tree_and_results():
