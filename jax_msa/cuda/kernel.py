@@ -98,11 +98,9 @@ class Kernel:
         )
 
     def _compiled(self, signature: list[tuple[str, str, int]]) -> tuple[bytes, int, int]:
-        architecture = support.architecture()
-        if architecture is None:
-            raise ValueError(f"The kernels cannot run: {support.machine_obstacle()}.")
+        architecture, instruction = support.target()
         options = {
-            "instruction": support.matrix_instruction(architecture),
+            "instruction": instruction,
             "dtype": _PTX_TYPES[jnp.dtype(self.dtype).name],
             **self.options,
         }

@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 
+from jax_msa.cuda import support
 from jax_msa.cuda.kernel import PANEL_BYTES, Fresh, Kernel, Tiled
+from jax_msa.cuda.plan import check_rows
 from jax_msa.primitives import Candidates, Visibility
 
 _NO_DOCUMENT = 2**31 - 1
-_LONG_LIST = 32
-"""Past this many blocks, a thread has the registers for half as many queries."""
 
 
 def top_blocks(
@@ -24,7 +24,8 @@ def top_blocks(
     index_query, index_key = _fill_panel(index_query), _fill_panel(index_key)
     batch, queries, heads, size = index_query.shape
     _, keys, key_heads, _ = index_key.shape
-    tokens = 128 if count > _LONG_LIST else 256
+    check_rows(index_query, keys)
+    tokens, width = _tile(count, block_size)
 
     start, position = visibility
     first = jnp.maximum(init_blocks, -start // block_size)
@@ -41,6 +42,7 @@ def top_blocks(
         "block_size": block_size,
         "count": count,
         "tokens": tokens,
+        "width": width,
     }
     scores, blocks = Kernel("select", index_query.dtype, options)(
         (starts.size // tokens * heads, 1, 1),
@@ -57,6 +59,14 @@ def top_blocks(
         blocks=Fresh((batch, queries, heads, count), jnp.int32),
     )
     return Candidates(scores, blocks)
+
+
+def _tile(count: int, block_size: int) -> tuple[int, int]:
+    """The most queries, and keys at a time, that fit in registers beside lists of `count`."""
+    tiles = [(256, 128), (128, 128), (128, 64), (128, 32)]
+    # `mma.sync` needs registers for the keys too.
+    tokens, width = tiles[(count > 16) + (count > 32) + (support.target()[1] != "wgmma")]
+    return tokens, min(width, block_size)
 
 
 def _fill_panel(array: jax.Array) -> jax.Array:

@@ -43,6 +43,13 @@ def matrix_instruction(architecture: str) -> str:
     return name
 
 
+def target() -> tuple[str, str]:
+    """The architecture and the matrix instruction to compile for."""
+    if (name := architecture()) is None:
+        raise ValueError(f"The kernels cannot run: {machine_obstacle()}.")
+    return name, matrix_instruction(name)
+
+
 def multiprocessors() -> int:
     """How many this machine's GPU has, or an H100's where there is none. It affects speed only."""
     device = nvidia_gpu()

@@ -56,4 +56,7 @@ class StreamingKernel(Kernel):
         )
 
     def run(self, stream: Stream, work: WorkList, consume: Callable[[Int32], None]) -> None:
-        specialize(lambda: Producer(stream, work).run(), consume, self.schedule.consumers)
+        schedule = self.schedule
+        specialize(
+            lambda: Producer(stream, work).run(), consume, schedule.consumers, schedule.registers
+        )

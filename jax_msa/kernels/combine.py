@@ -63,13 +63,8 @@ class Combine(Kernel):
 
         for first in run_time_range(span.first_slot, span.end_slot, BATCH):
             edges = [(first + i) * work.span_length + token for i in range(BATCH)]
-            used = [
-                (work.ranges + span.list_offset + edge).load(
-                    Int32, present & (first + i < span.end_slot), -1
-                )
-                >= 0
-                for i, edge in enumerate(edges)
-            ]
+            wanted = [present & (first + i < span.end_slot) for i in range(BATCH)]
+            used = [span.read(work.ranges, *pair) >= 0 for pair in zip(edges, wanted, strict=True)]
             rows = [(span.scratch_offset + edge) * self.group + head for edge in edges]
             partials = [
                 (slots.row(r, self.head_size) + part * CHANNELS).load_vector(Int32, 4, u)

@@ -131,7 +131,7 @@ class DenseForward(Kernel):
                 fragments.store_row(out.row(target, size), ptx.pack(self.dtype, row), present)
                 (lse + target).store([log_total * math.log(2)], present & ((ptx.lane() & 3) == 0))
 
-        specialize(produce, consume, CONSUMERS)
+        specialize(produce, consume, CONSUMERS, consumer_registers=240)
 
 
 def _mask(scores: Registers, lows: list[Int32], highs: list[Int32]) -> None:

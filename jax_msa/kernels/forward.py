@@ -18,7 +18,9 @@ class Forward(StreamingKernel):
     @property
     def schedule(self) -> Schedule:
         # A step is a chain of product, softmax and product; three at once overlap the units.
-        return Schedule(consumers=3, cooperative=False, gatherers=3, stages=6, key_buffers=2)
+        return Schedule(
+            consumers=3, cooperative=False, gatherers=3, stages=6, key_buffers=2, registers=152
+        )
 
     def trace(
         self,

@@ -38,41 +38,50 @@ def row_values(values: Sequence[Value], half: int) -> list[Value]:
     return [value for index, value in enumerate(values) if half_of(index) == half]
 
 
-def load_square(tile: Tile, row: Int32 | int, step: Int32 | int, *, by_rows: bool) -> list[Int32]:
-    """Loads 16 stored rows by 32 bytes as four 8 x 8 matrices, transposed if the tile is.
+class Loader:
+    """Reads matrices from tiles. It works out the lane's addresses anew each time it is made."""
 
-    They come in the order upper left, upper right, lower left, lower right of the storage if
-    `by_rows`, and otherwise with the middle two swapped.
-    """
-    low, high = (ptx.lane() >> 3) & 1, ptx.lane() >> 4
-    down, right = (high, low) if by_rows else (low, high)
-    steps = PANEL_BYTES // STEP_BYTES
-    address = tile.panel(step // steps).chunk(8 * down + (ptx.lane() & 7), step % steps * 2 + right)
-    trans = ".trans" if tile.transposed else ""
-    text = f"ldmatrix.sync.aligned.m8n8.x4{trans}.shared.b16 {ptx.vector(0, 4)}, [$4];"
-    return ptx.asm(text, [Int32] * 4, [address + row * PANEL_BYTES])
+    def __init__(self) -> None:
+        self._lane = ptx.fresh_lane()
 
+    def square(
+        self, tile: Tile, row: Int32 | int, step: Int32 | int, *, by_rows: bool
+    ) -> list[Int32]:
+        """16 stored rows by 32 bytes as four 8 x 8 matrices, transposed if the tile is.
 
-def load_step(tile: Tile, step: int) -> list[Int32]:
-    """The thread's four words of one step of a left operand."""
-    if tile.transposed:
-        return load_square(tile, 16 * step, ptx.warp(), by_rows=True)
-    return load_square(tile, 16 * ptx.warp(), step, by_rows=False)
+        They come in the order upper left, upper right, lower left, lower right of the storage if
+        `by_rows`, and otherwise with the middle two swapped.
+        """
+        low, high = (self._lane >> 3) & 1, self._lane >> 4
+        down, right = (high, low) if by_rows else (low, high)
+        steps = PANEL_BYTES // STEP_BYTES
+        panel = tile.panel(step // steps)
+        address = panel.chunk(8 * down + (self._lane & 7), step % steps * 2 + right)
+        trans = ".trans" if tile.transposed else ""
+        text = f"ldmatrix.sync.aligned.m8n8.x4{trans}.shared.b16 {ptx.vector(0, 4)}, [$4];"
+        return ptx.asm(text, [Int32] * 4, [address + row * PANEL_BYTES])
+
+    def step(self, tile: Tile, step: int) -> list[Int32]:
+        """The thread's four words of one step of a left operand."""
+        if tile.transposed:
+            return self.square(tile, 16 * step, ptx.warp(), by_rows=True)
+        return self.square(tile, 16 * ptx.warp(), step, by_rows=False)
 
 
 def load(tile: Tile) -> list[Int32]:
     """The thread's words of a matrix of 64 rows."""
-    steps = tile.rows // 16 if tile.transposed else tile.row_bytes // STEP_BYTES
-    return [word for step in range(steps) for word in load_step(tile, step)]
+    steps, loader = tile.rows // 16 if tile.transposed else tile.row_bytes // STEP_BYTES, Loader()
+    return [word for step in range(steps) for word in loader.step(tile, step)]
 
 
 def store(tile: Tile, words: Sequence[Int32]) -> None:
     """Writes a 64 x 64 matrix of 16-bit floats."""
-    row = 16 * ptx.warp() + (ptx.lane() & 15)
+    lane = ptx.fresh_lane()
+    row = 16 * ptx.warp() + (lane & 15)
     for step in range(4):
         ptx.asm(
             f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {ptx.vector(1, 4)};",
-            inputs=[tile.chunk(row, 2 * step + (ptx.lane() >> 4)), *words[4 * step : 4 * step + 4]],
+            inputs=[tile.chunk(row, 2 * step + (lane >> 4)), *words[4 * step : 4 * step + 4]],
         )
 
 
@@ -105,4 +114,5 @@ def widen(left: Sequence[Value], right: Sequence[Value]) -> tuple[list[Value], I
     Returns them, with the place of the first among the sixteen.
     """
     own, other = zip(*(ptx.trade(a, b, 1) for a, b in zip(left, right, strict=True)), strict=True)
-    return [*own, *other], 8 * (ptx.lane() & 1) + 2 * (ptx.lane() & 2)
+    lane = ptx.fresh_lane()
+    return [*own, *other], 8 * (lane & 1) + 2 * (lane & 2)

@@ -25,7 +25,12 @@ class GradientKernel(StreamingKernel):
     def schedule(self) -> Schedule:
         # One key buffer is enough: the next window loads while the last one's gradients go out.
         return Schedule(
-            self.block_size // ROWS, cooperative=True, gatherers=3, stages=3, key_buffers=1
+            self.block_size // ROWS,
+            cooperative=True,
+            gatherers=3,
+            stages=3,
+            key_buffers=1,
+            registers=232,
         )
 
     def accumulator(self) -> Registers:
@@ -64,7 +69,7 @@ def _add_floats(row: Global, values: list[Float32], only_if: ptx.Boolean) -> Non
 
 def _add_integers(row: Global, values: list[Float32], only_if: ptx.Boolean) -> None:
     """In each run of eight columns the even ones come first, so that a quad fills a sector."""
-    row += 2 * (ptx.lane() & 3)
+    row += 2 * (ptx.fresh_lane() & 3)
     for index, value in enumerate(values):
         (row + 8 * index).accumulate([ptx.compute("cvt.rni.s64.f32", Int64, value)], only_if)
 
@@ -94,6 +99,10 @@ class QueryGradient:
         kernel = self._kernel
 
         def multiply() -> None:
+            if (
+                self._consumers == 1
+            ):  # With no branch here, the product would start early and spill.
+                ptx.settle([])
             meet(1 + step.stage, self._consumers)
             sums = kernel.matrix.start(self._pools.copy(step.stage).T, step.keys[0])
             targets = step.slots()

@@ -19,7 +19,7 @@ class IndexBackward(GradientKernel):
     @property
     def schedule(self) -> Schedule:
         # Windows have few steps here, and there is room to load the next one early.
-        return replace(super().schedule, key_buffers=2)
+        return replace(super().schedule, key_buffers=2, registers=216)
 
     def trace(
         self,

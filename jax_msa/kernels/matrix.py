@@ -98,21 +98,21 @@ class MmaSync:
         columns, steps = _extents(right)
         if into is None:
             into = Registers(Float32, columns // 2, 0.0)
-        sums = list(into)
+        sums, loader = list(into), fragments.Loader()
         text = (
             f"mma.sync.aligned.m16n8k{_depth(self.dtype)}.row.col.f32.{self.dtype}.{self.dtype}.f32"
             f" {vector(0, 4)}, {vector(4, 4)}, {vector(8, 2)}, {vector(0, 4)};"
         )
         for step in range(steps):
             if isinstance(left, Tile):
-                a = fragments.load_step(left, step)
+                a = loader.step(left, step)
             else:
                 a = list(left[4 * step : 4 * step + 4])
             for column in range(0, columns, 16):
                 if right.transposed:
-                    b = fragments.load_square(right.T, column, step, by_rows=True)
+                    b = loader.square(right.T, column, step, by_rows=True)
                 else:
-                    b = fragments.load_square(right.T, 16 * step, column // 16, by_rows=False)
+                    b = loader.square(right.T, 16 * step, column // 16, by_rows=False)
                 for half in range(min(2, (columns - column) // 8)):
                     own = slice(column // 2 + 4 * half, column // 2 + 4 * half + 4)
                     sums[own] = asm(text, inputs=[*a, *b[2 * half :][:2]], updated=sums[own])

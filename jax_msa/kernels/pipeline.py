@@ -12,6 +12,9 @@ from jax_msa.kernels.flow import either, when
 from jax_msa.kernels.memory import PANEL_BYTES, Global, SharedMemory, Tile, publish_shared
 from jax_msa.kernels.ptx import asm
 
+_REGISTERS = 512
+"""A multiprocessor's registers for each thread of a warpgroup, over all warpgroups."""
+
 
 @dataclass(frozen=True)
 class Barrier:
@@ -136,27 +139,30 @@ class Turns:
         signal(2 - self._consumer, 2)
 
 
-_REGISTERS = {2: (40, 232), 3: (32, 160)}
-"""Registers for a producer's thread and a consumer's, by the number of consumer warpgroups."""
-
-
 def specialize(
-    produce: Callable[[], None], consume: Callable[[Int32], None], consumers: int
+    produce: Callable[[], None],
+    consume: Callable[[Int32], None],
+    consumers: int,
+    consumer_registers: int,
 ) -> None:
-    """Ends the set-up. Warpgroup 0 then produces, and the others consume, each given its number."""
+    """Ends the set-up. Warpgroup 0 then produces, and the others consume, each given its number.
+
+    The producer keeps the registers that the consumers leave. A lone consumer needs no more.
+    """
     cute.arch.mbarrier_init_fence()
     publish_shared()
     cute.arch.barrier()
-    role = ptx.warpgroup()
+    role, at_launch = ptx.warpgroup(), _REGISTERS // (consumers + 1) // 8 * 8
 
     def producer() -> None:
-        if consumers in _REGISTERS:
-            cute.arch.setmaxregister_decrease(_REGISTERS[consumers][0])
+        if consumers > 1:
+            left = at_launch - consumers * (consumer_registers - at_launch)
+            cute.arch.setmaxregister_decrease(left)
         produce()
 
     def consumer() -> None:
-        if consumers in _REGISTERS:
-            cute.arch.setmaxregister_increase(_REGISTERS[consumers][1])
+        if consumers > 1:
+            cute.arch.setmaxregister_increase(consumer_registers)
         consume(role - 1)
 
     either(role == 0, producer, consumer)

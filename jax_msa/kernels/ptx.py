@@ -139,6 +139,11 @@ def lane() -> Int32:
     return thread() & (WARP - 1)
 
 
+def fresh_lane() -> Int32:
+    """`lane()`, read anew, so that what follows from it is not kept in registers across a loop."""
+    return asm("mov.u32 $0, %laneid;", [Int32])[0]
+
+
 def warp() -> Int32:
     """The warp's place in its warpgroup."""
     return (thread() >> 5) & 3

@@ -1,45 +1,26 @@
 """Block selection: index scores, their maximum over each block, and a running top-k.
 
-A thread block keeps a run of one head's index queries in registers and streams the blocks of their
-documents past them. Each of a quad's four lanes keeps the sorted list of one of the quad's rows.
+A thread block keeps a run of one head's index queries in registers, and streams the blocks of their
+documents past them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, Uint32, cute
 
 from jax_msa.kernels import fragments, ptx
 from jax_msa.kernels.base import Kernel
 from jax_msa.kernels.flow import Registers, Variable, repeat_while, run_time_range, when
 from jax_msa.kernels.fragments import ROWS, STEP_BYTES
-from jax_msa.kernels.memory import Global, SharedMemory
+from jax_msa.kernels.memory import Global, SharedMemory, Tile
 from jax_msa.kernels.pipeline import BarrierRing, TensorMap, Turns, specialize
+from jax_msa.kernels.ranking import Ranking, own_peak
 
 CONSUMERS = 2
 STAGES = 4
 NO_DOCUMENT = 2**31 - 1
-
-
-class Ranking:
-    """A thread's best blocks so far, best first."""
-
-    def __init__(self, count: int):
-        self.scores = Registers(Float32, count, -ptx.INFINITY)
-        self.blocks = Registers(Int32, count, -1)
-
-    def offer(self, score: Float32, block: Int32) -> None:
-        """Blocks come in ascending order, so of equal scores the lower block stays ahead."""
-        last = len(self.scores) - 1
-        with when(ptx.ballot(score > self.scores[last]) != 0):
-            beats = [score > held for held in self.scores]
-            for place in range(last, -1, -1):
-                for held, offered in ((self.scores, score), (self.blocks, block)):
-                    new = (
-                        ptx.where(beats[place - 1], held[place - 1], offered) if place else offered
-                    )
-                    held[place] = ptx.where(beats[place], new, held[place])
 
 
 @dataclass(frozen=True)
@@ -48,7 +29,9 @@ class Select(Kernel):
     block_size: int
     count: int
     tokens: int
-    """The queries of a thread block: 256, or 128 where long lists need the registers."""
+    """The queries of a thread block, 256 or 128."""
+    width: int
+    """The keys of a product, a block or a part of one. Long lists need the smaller sizes."""
 
     @property
     def threads(self) -> int:
@@ -74,113 +57,110 @@ class Select(Kernel):
         ring = shared.tile(self.block_size, self.row_bytes, STAGES)
         filled = BarrierRing(shared, STAGES, warps=1)
         released = BarrierRing(shared, STAGES, warps=4 * CONSUMERS)
-        channels = self.row_bytes // index_key.itemsize
-        matrix, bands = self.matrix, self.tokens // (CONSUMERS * ROWS)
+        channels, bands = self.row_bytes // index_key.itemsize, self.tokens // (CONSUMERS * ROWS)
 
         # Later queries have more to do, so they go first.
-        runs, _ = ptx.divide(queries + (self.tokens - 1), self.tokens)
         rest, head = ptx.divide(cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0], heads)
-        batch, run = ptx.divide(rest, runs)
-        own_starts, own_lasts = (array.row(rest, self.tokens) for array in (starts, lasts))
+        batch, run = ptx.divide(rest, ptx.divide(queries + (self.tokens - 1), self.tokens)[0])
+
+        def read(array: Global, place: Int32, only_if: Boolean | bool = True) -> Int32:
+            return (array + (rest * self.tokens + place)).load(Int32, only_if, -1)
+
+        def read_all(array: Global) -> list[Int32]:
+            lane = ptx.fresh_lane()
+            return [read(array, lane + first) for first in range(0, self.tokens, ptx.WARP)]
 
         def documents() -> Iterator[tuple[Int32, Iterator[Int32]]]:
-            for start, last in self._documents(own_starts, own_lasts):
+            for start, last in _documents(lambda: read_all(starts), lambda: read_all(lasts)):
                 first = cutlass.max(init_blocks, -start >> (self.block_size.bit_length() - 1))
                 yield start, run_time_range(first, last + 1)
+
+        def row(place: Int32) -> Int32:
+            token = cutlass.min(run * self.tokens + place, queries - 1)
+            return (batch * queries + token) * heads + head
 
         def produce() -> None:
             with when(ptx.warp() == 0):
                 column, used = ptx.divide(head, heads_per_key)[0] * channels, Variable(0)
                 for start, candidates in documents():
                     for block in candidates:
+                        stage, landed = ring.copy(used.value & (STAGES - 1)), filled[used.value]
                         released.wait_for_reuse(used.value)
-                        filled[used.value].arrive(ring.size)
+                        landed.arrive(stage.size)
                         with when(ptx.lane() == 0):
                             corner = [batch, start + block * self.block_size, column]
-                            index_key.copy_tile(
-                                ring.copy(used.value & (STAGES - 1)), corner, filled[used.value]
-                            )
+                            index_key.copy_tile(stage, corner, landed)
                         used.value += 1
 
         def consume(consumer: Int32) -> None:
             def place(band: Int32 | int, half: Int32 | int) -> Int32:
                 return (consumer * bands + band) * ROWS + fragments.own_row(half)
 
-            def row(place: Int32) -> Int32:
-                token = cutlass.min(run * self.tokens + place, queries - 1)
-                return (batch * queries + token) * heads + head
+            def own_place() -> Int32:
+                lane = ptx.fresh_lane()
+                return place((lane >> 1) & (bands - 1), lane & 1)
 
             operands = [
-                self._load_queries(
-                    [index_query.row(row(place(band, half)), channels) for half in range(2)]
-                )
+                self._load_queries([index_query.row(row(place(band, h)), channels) for h in (0, 1)])
                 for band in range(bands)
             ]
-            own = place((ptx.lane() >> 1) & (bands - 1), ptx.lane() & 1)
-            ranking, used = Ranking(self.count), Variable(0)
-            turns = Turns(consumer)
+            ranking, turns, used = Ranking(self.count), Turns(consumer), Variable(0)
+            peaks, scored, last = Registers(Float32, 2 * bands, 0.0), Variable(0), Variable(0)
+
+            def rank() -> None:
+                score = ptx.maximum(own_peak(list(peaks)), ptx.LEAST_FINITE)
+                wanted = scored.value <= last.value
+                ranking.offer(ptx.where(wanted, score, -ptx.INFINITY), scored.value)
 
             for start, candidates in documents():
-                mine = (own_starts + own).load(Int32) == start
-                last = (own_lasts + own).load(Int32, mine, -1)
-                peaks, scored = Registers(Float32, 2 * bands, 0.0), Variable(NO_DOCUMENT)
-
-                def rank(
-                    peaks: Registers = peaks, scored: Variable = scored, last: Int32 = last
-                ) -> None:
-                    score = ptx.maximum(_own_peak(list(peaks)), ptx.LEAST_FINITE)
-                    ranking.offer(
-                        ptx.where(scored.value <= last, score, -ptx.INFINITY), scored.value
-                    )
-
+                mine = read(starts, own_place()) == start
+                last.value = read(lasts, own_place(), mine)
+                scored.value = NO_DOCUMENT
                 for block in candidates:
                     filled[used.value].wait()
-                    for band in range(bands):
-                        with turns.turn():
-                            products = matrix.start(
-                                operands[band], ring.copy(used.value & (STAGES - 1)).T
-                            )
-                        if band == 0:  # The last block is ranked while the tensor cores work.
-                            rank()
-                        matrix.finish(products)
-                        if band == bands - 1:
-                            released[used.value].arrive()
-                        self._hide_absent_keys(products, start + block * self.block_size, keys)
-                        for half in range(2):
-                            peaks[2 * band + half] = ptx.reduce(
-                                ptx.maximum, fragments.row_values(list(products), half)
-                            )
+                    stage, first = (
+                        ring.copy(used.value & (STAGES - 1)),
+                        start + block * self.block_size,
+                    )
+                    peaks.assign(self._score(operands, stage, first, keys, turns, meanwhile=rank))
+                    released[used.value].arrive()
                     scored.value = block
                     used.value += 1
                 rank()
-
             turns.close()
+
+            own = own_place()
             writes = (run * self.tokens + own < queries) & ((ptx.lane() & 3) < 2 * bands)
             for array, values in ((scores, ranking.scores), (blocks, ranking.blocks)):
                 for index, value in enumerate(values):
                     (array.row(row(own), self.count) + index).store([value], writes)
 
-        specialize(produce, consume, CONSUMERS)
+        specialize(produce, consume, CONSUMERS, consumer_registers=240 if self.count > 32 else 232)
 
-    def _documents(self, starts: Global, lasts: Global) -> Iterator[tuple[Int32, Int32]]:
-        """The start of each of the run's documents that has candidates, and its last candidate."""
-        start = Variable(-NO_DOCUMENT)
-
-        def read(array: Global) -> list[Int32]:
-            return [
-                (array + ptx.lane() + first).load(Int32)
-                for first in range(0, self.tokens, ptx.WARP)
-            ]
-
-        def find_next() -> ptx.Boolean:
-            later = [ptx.where(other > start.value, other, NO_DOCUMENT) for other in read(starts)]
-            start.value = ptx.across_warp("min", ptx.reduce(cutlass.min, later))
-            return start.value != NO_DOCUMENT
-
-        with repeat_while(find_next):
-            pairs = zip(read(starts), read(lasts), strict=True)
-            own = [ptx.where(other == start.value, last, -1) for other, last in pairs]
-            yield start.value, ptx.across_warp("max", ptx.reduce(cutlass.max, own))
+    def _score(
+        self,
+        operands: list[list[Int32]],
+        block: Tile,
+        first_key: Int32,
+        keys: Int32,
+        turns: Turns,
+        meanwhile: Callable[[], None],
+    ) -> list[Float32]:
+        """The peak of each of the thread's rows over its columns of a block."""
+        peaks: dict[tuple[int, int], Float32] = {}
+        for band, operand in enumerate(operands):
+            for part in range(self.block_size // self.width):
+                with turns.turn():
+                    products = self.matrix.start(operand, block.band(part, self.width).T)
+                if not peaks:
+                    meanwhile()
+                self.matrix.finish(products)
+                self._hide_absent_keys(products, first_key + part * self.width, keys)
+                for half in range(2):
+                    values = fragments.row_values(list(products), half)
+                    earlier = [peaks[band, half]] if part else []
+                    peaks[band, half] = ptx.reduce(ptx.maximum, values + earlier)
+        return list(peaks.values())
 
     def _load_queries(self, rows: list[Global]) -> list[Int32]:
         """The thread's words of a left operand, given its two rows."""
@@ -192,20 +172,24 @@ class Select(Kernel):
 
     def _hide_absent_keys(self, products: Registers, first: Int32, keys: Int32) -> None:
         """A block may reach past either end of a shard's keys."""
-        with when((first < 0) | (first + self.block_size > keys)):
+        with when((first < 0) | (first + self.width > keys)):
             for index, product in enumerate(products):
-                present = cutlass.Uint32(first + fragments.own_column(index)) < cutlass.Uint32(keys)
+                present = Uint32(first + fragments.own_column(index)) < Uint32(keys)
                 products[index] = ptx.where(present, product, -ptx.INFINITY)
 
 
-def _own_peak(peaks: list[Float32]) -> Float32:
-    """Given each lane's peaks in the quad's two or four rows, the whole peak of the lane's row."""
-    for distance in (1, 2):
-        if len(peaks) == 1:
-            return ptx.maximum(peaks[0], ptx.exchange(peaks[0], distance))
-        upper = (ptx.lane() & distance) != 0
-        peaks = [
-            ptx.maximum(ptx.where(upper, b, a), ptx.exchange(ptx.where(upper, a, b), distance))
-            for a, b in zip(peaks[::2], peaks[1::2], strict=True)
-        ]
-    return peaks[0]
+def _documents(
+    starts: Callable[[], list[Int32]], lasts: Callable[[], list[Int32]]
+) -> Iterator[tuple[Int32, Int32]]:
+    """The start of each of a run's documents that has candidates, and its last candidate."""
+    start = Variable(-NO_DOCUMENT)
+
+    def find_next() -> Boolean:
+        later = [ptx.where(other > start.value, other, NO_DOCUMENT) for other in starts()]
+        start.value = ptx.across_warp("min", ptx.reduce(cutlass.min, later))
+        return start.value != NO_DOCUMENT
+
+    with repeat_while(find_next):
+        pairs = zip(starts(), lasts(), strict=True)
+        own = [ptx.where(other == start.value, last, -1) for other, last in pairs]
+        yield start.value, ptx.across_warp("max", ptx.reduce(cutlass.max, own))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cutlass import Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from jax_msa.kernels import ptx
 from jax_msa.kernels.memory import Global
@@ -31,15 +31,15 @@ class Span:
     def __init__(self, work: WorkList):
         _, index, part = cute.arch.block_idx()
         _, spans, parts = cute.arch.grid_dim()
-        self._number = work.round.load(Int32) * spans + index
+        self._number = _uniform(work.round, 1)[0] * spans + index
         record = work.spans.row(self._number, 8)
-        self.first_slot, self.end_slot, listed, self.limit = record.load_vector(Int32, 4)
-        self.batch, index_head, self._first_token, self.tokens = (record + 4).load_vector(Int32, 4)
+        self.first_slot, self.end_slot, listed, self.limit = _uniform(record, 4)
+        self.batch, index_head, self._first_token, self.tokens = _uniform(record + 4, 4)
         self._work = work
         self._head = index_head * parts + part
         self.key_head, _ = ptx.divide(self._head, work.heads_per_key)
         self.key_heads, _ = ptx.divide(work.heads, work.heads_per_key)
-        self.list_offset = Int64(listed) * Int64(work.capacity)
+        self._list_offset = Int64(listed) * Int64(work.capacity)
         self.scratch_offset = (index * parts + part) * work.capacity
         """Where the span's edges start in the round's scratch arrays."""
 
@@ -49,8 +49,17 @@ class Span:
             self._work.shares.row(self._number, cute.arch.grid_dim()[0] + 1)
             + cute.arch.block_idx()[0]
         )
-        return bounds.load(Int32), (bounds + 1).load(Int32)
+        return _uniform(bounds, 1)[0], _uniform(bounds + 1, 1)[0]
+
+    def read(self, array: Global, place: Int32, only_if: Boolean) -> Int32:
+        """An entry of the span's part of one of the lists, or -1."""
+        return (array + self._list_offset + place).load(Int32, only_if, -1)
 
     def first_row(self, token: Int32, group: int) -> Int32:
         """Where a token of the span starts in an array of `[B * T * heads * group]` rows."""
         return ((self._first_token + token) * self._work.heads + self._head) * group
+
+
+def _uniform(place: Global, count: int) -> list[Int32]:
+    """Words that the compiler knows to be the same across the warp, and so keeps only once."""
+    return [ptx.broadcast(word) for word in place.load_vector(Int32, count)]

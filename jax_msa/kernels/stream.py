@@ -18,8 +18,9 @@ from jax_msa.kernels.pipeline import BarrierRing, TensorMap
 
 # A stage's notes: a header, then tables by row of slots (32 bits), bounds (16) and scalars (32).
 # The header holds the window's ordinal and first key, the step's place in the list, and its edges.
-# After the last step comes a header with no edges, and the ordinal of a window past the last.
+# After the last step comes a header with no edges, for a window past the last that is nowhere.
 HEADER, SLOTS, BOUNDS, SCALARS = 0, 16, 16 + 4 * ROWS, 16 + 6 * ROWS
+NO_WINDOW = -(2**31)
 MASKED = 256
 """Added to the header's edges unless the step is full and every edge sees the whole window."""
 
@@ -35,10 +36,13 @@ class Schedule:
     """Producer warps that take turns to fill stages, up to three."""
     stages: int
     key_buffers: int
+    registers: int
+    """For each thread of a consumer."""
 
     def __post_init__(self) -> None:
         # A warp that missed one of a barrier's phases could take the next for the one before.
         assert self.stages % self.stride == self.stages % self.gatherers == 0
+        assert self.stride <= self.gatherers
 
     @property
     def threads(self) -> int:
@@ -119,18 +123,18 @@ class Stream:
 
     def windows(self) -> Iterator[tuple[Int32, Iterator["Step"]]]:
         """For consumers that cooperate: each window's first key, and its steps."""
-        position = _Position(self, Int32(0))
+        position, ordinal = _Position(self, Int32(0)), Variable(0)
 
-        def steps(ordinal: Int32) -> Iterator[Step]:
-            with repeat_while(lambda: position.step.ordinal == ordinal):
+        def steps(window: Int32) -> Iterator[Step]:
+            with repeat_while(lambda: position.step.window == window):
                 yield position.step
                 position.advance()
-            self.keys_released[ordinal].arrive()
+            self.keys_released[ordinal.value].arrive()
+            ordinal.value += 1
 
         with repeat_while(lambda: position.step.edges > 0):
-            first = position.step
-            self.keys_filled[first.ordinal].wait()
-            yield first.window, steps(first.ordinal)
+            self.keys_filled[ordinal.value].wait()
+            yield position.step.window, steps(position.step.window)
 
 
 class Step:

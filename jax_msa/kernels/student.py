@@ -20,7 +20,9 @@ TINY = 1e-37
 class Student(StreamingKernel):
     @property
     def schedule(self) -> Schedule:
-        return Schedule(consumers=2, cooperative=False, gatherers=2, stages=4, key_buffers=3)
+        return Schedule(
+            consumers=2, cooperative=False, gatherers=2, stages=4, key_buffers=3, registers=224
+        )
 
     def trace(
         self,

@@ -58,7 +58,9 @@ class HeadSums:
 class Teacher(StreamingKernel):
     @property
     def schedule(self) -> Schedule:
-        return Schedule(consumers=3, cooperative=False, gatherers=3, stages=9, key_buffers=2)
+        return Schedule(
+            consumers=3, cooperative=False, gatherers=3, stages=9, key_buffers=2, registers=152
+        )
 
     def trace(
         self,
@@ -77,16 +79,15 @@ class Teacher(StreamingKernel):
 
         def consume(consumer: Int32) -> None:
             own_teacher = teacher.row(Span(work).scratch_offset, self.block_size)
-            # Keys wait in registers: with both operands in shared memory, a product only 64
-            # columns wide is bound by reading them.
-            keys = [Registers(Int32, self.head_size // 4, 0) for _ in bands]
-            loaded = Variable(-1)
+            # With both operands in shared memory, a product 64 columns wide is bound by reading
+            # them. So as many keys as there is room for wait in registers.
+            resident, loaded = Registers(Int32, self.head_size // 4, 0), Variable(-1)
             for step in stream.steps(consumer):
+                first, *others = (step.keys[0].band(band, ROWS) for band in bands)
                 with when(step.ordinal != loaded.value):
                     loaded.value = step.ordinal
-                    for band in bands:
-                        keys[band].assign(fragments.load(step.keys[0].band(band, ROWS)))
-                scores = [matrix.start(list(keys[band]), step.rows[0].T) for band in bands]
+                    resident.assign(fragments.load(first))
+                scores = [matrix.start(keys, step.rows[0].T) for keys in (list(resident), *others)]
                 matrix.finish(*scores)
                 with when(step.masked):
                     for band in bands:

@@ -1,0 +1,118 @@
+"""Every kernel compiles for every target, within the chip's limits and without spills. No GPU."""
+
+import functools
+import struct
+import time
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import pytest
+from configurations import BY_NAME, CONFIGURATIONS, M3, SMALL
+
+import jax_msa
+from jax_msa.cuda import cache, elf, ffi, support
+
+pytestmark = pytest.mark.skipif(cache.compiler_version() is None, reason="needs CuTeDSL")
+
+STEP_KERNELS = {"select", "forward", "combine", "teacher", "student", "backward", "index_backward"}
+REGISTERS = 64 * 1024
+SHARED_BYTES = 227 * 1024  # Hopper's limit for a thread block, and Blackwell's.
+FRAME_SIZE, REGISTER_COUNT = 0x11, 0x2F
+
+
+class Compiled(NamedTuple):
+    name: str
+    stack_bytes: int
+    registers: int
+    shared_bytes: int
+
+
+@pytest.fixture
+def compile_for(monkeypatch):
+    """Traces a function for an architecture, and returns the kernels that it launches."""
+    compiled, launch = [], ffi.launch
+
+    def record(name, cubin, **options):
+        facts = {
+            attribute: struct.unpack("<4xI", value)[0]
+            for attribute, value in elf._records(dict(elf._sections(cubin))[b".nv.info"])
+            if attribute in (FRAME_SIZE, REGISTER_COUNT)
+        }
+        registers = facts[REGISTER_COUNT] * options["threads"]
+        name = name.removeprefix("msa_")
+        compiled.append(Compiled(name, facts[FRAME_SIZE], registers, options["shared_bytes"]))
+        return launch(name, cubin, **options)
+
+    def compile_for(architecture, configuration, function):
+        monkeypatch.setattr(support, "architecture", lambda: architecture)
+        monkeypatch.setattr(ffi, "launch", record)
+        monkeypatch.delenv("JAX_MSA_MATRIX", raising=False)
+        jax.clear_caches()
+        shapes = configuration.shapes(1, 16384, 16384)
+        jax.jit(function).trace(*(jax.ShapeDtypeStruct(s, configuration.dtype) for s in shapes))
+        return compiled
+
+    yield compile_for
+    jax.clear_caches()
+
+
+def step(operation, results=(0, 1), **options):
+    def total(*operands):
+        outputs = operation(*operands, implementation="cuda", **options)
+        return sum(outputs[index].astype(jnp.float32).sum() for index in results)
+
+    return jax.value_and_grad(total, argnums=range(5))
+
+
+def check_limits(kernels):
+    assert [kernel for kernel in kernels if kernel.stack_bytes] == []
+    assert max(kernel.registers for kernel in kernels) <= REGISTERS
+    assert max(kernel.shared_bytes for kernel in kernels) <= SHARED_BYTES
+
+
+@pytest.mark.parametrize(
+    ("architecture", "configuration"),
+    [
+        *((a, c) for a in ("sm_90a", "sm_100a") for c in (M3, SMALL, *CONFIGURATIONS[2:])),
+        ("sm_103a", M3),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_training_steps_compile_in_a_minute(compile_for, architecture, configuration):
+    sparse = step(jax_msa.sparse_attention, **configuration.selection)
+    warmup = step(jax_msa.warmup_attention)
+    began = time.process_time()
+    kernels = compile_for(architecture, configuration, lambda *x: (sparse(*x), warmup(*x)))
+    assert time.process_time() - began < 60
+    assert {kernel.name for kernel in kernels} == STEP_KERNELS | {"dense_forward"}
+    check_limits(kernels)
+
+
+@pytest.mark.parametrize("architecture", ["sm_90a", "sm_100a"])
+@pytest.mark.parametrize("configuration", [M3, BY_NAME["group6"]], ids=lambda c: c.name)
+def test_options_compile(compile_for, architecture, configuration):
+    sparse = functools.partial(step, jax_msa.sparse_attention, **configuration.selection)
+    steps = [
+        sparse(deterministic=True),
+        sparse(results=[0]),
+        sparse(selection_dtype=jnp.float8_e4m3fn),
+    ]
+    check_limits(compile_for(architecture, configuration, lambda *x: [f(*x) for f in steps]))
+
+
+@pytest.mark.parametrize("architecture", ["sm_90a", "sm_100a"])
+def test_selection_compiles_at_the_longest_list_of_each_tile(compile_for, architecture):
+    def select(*operands):
+        return [
+            jax_msa.select_blocks(*operands[3:], top_k_blocks=count, implementation="cuda")
+            for count in (17, 33, 64)
+        ]
+
+    check_limits(compile_for(architecture, M3, select))
+
+
+def test_a_matrix_instruction_that_the_target_lacks_is_refused(monkeypatch):
+    monkeypatch.setenv("JAX_MSA_MATRIX", "wgmma")
+    with pytest.raises(ValueError, match="JAX_MSA_MATRIX is 'wgmma'; sm_100a has mma_sync"):
+        support.matrix_instruction("sm_100a")
