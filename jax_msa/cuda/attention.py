@@ -105,7 +105,7 @@ def loss_terms(
     def run(work: Round, sums: jax.Array) -> jax.Array:
         (terms,) = index.stream(
             "student",
-            work,
+            work.coarse(),
             index_query=index.rows(index_query),
             index_key=index.windows(index_key),
             teacher=lesson(teach(main, work, lse, scale)),

@@ -90,7 +90,9 @@ class Branch:
         }
         kernel = Kernel(name, self.query.dtype, shape | (options or {}))
         return kernel(
-            (self.plan.shares, self.plan.round_spans, self.parts), **self._work(work), **arguments
+            (work.shares.shape[1] - 1, self.plan.round_spans, self.parts),
+            **self._work(work),
+            **arguments,
         )
 
     def combine(

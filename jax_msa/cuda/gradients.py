@@ -134,7 +134,7 @@ def gradients(
         if loss is not None:
             updated["index"], _ = d_index.add_round(
                 "index_backward",
-                work,
+                work.coarse(),
                 sums["index"],
                 index_query=index.rows(loss.index_query),
                 index_key=index.windows(loss.index_key),

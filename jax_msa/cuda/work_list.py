@@ -7,8 +7,9 @@ Without blocks, a token's `slot`th edge is what it sees of the `slot`th aligned 
 are in order as they stand, and are listed a round at a time, since there are quadratically many.
 """
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import jax
@@ -57,6 +58,15 @@ class Round:
             "heads_per_key": heads // key_heads,
         }
         return {f"work.{name}": value for name, value in fields.items()}
+
+    def coarse(self) -> "Round":
+        """With shares merged, so that the round's spans run side by side and not one by one.
+
+        That suits the index branch, whose queries are few bytes and whose thread blocks are brief.
+        """
+        return replace(
+            self, shares=self.shares[:, :: math.gcd(self.plan.shares, self.plan.round_spans)]
+        )
 
     def used(self) -> jax.Array:
         """Which of the round's edges have keys, `[round_spans, slots, span_length]`."""

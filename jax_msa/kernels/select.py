@@ -135,7 +135,8 @@ class Select(Kernel):
                 for index, value in enumerate(values):
                     (array.row(row(own), self.count) + index).store([value], writes)
 
-        specialize(produce, consume, CONSUMERS, consumer_registers=240 if self.count > 32 else 232)
+        registers = 240 if self.count > 32 else 232 if bands == 2 else 224
+        specialize(produce, consume, CONSUMERS, registers)
 
     def _score(
         self,
