@@ -182,6 +182,20 @@ def test_cuda_says_why_it_cannot_serve(arrays, options, phrases):
     assert_refused(jax_msa.sparse_attention, arguments, ValueError, ["cuda", *phrases])
 
 
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(
+    ("heads", "selected", "counted"), [(64, 1, "rows"), (2, 32, "selected blocks")]
+)
+def test_the_kernels_refuse_counts_past_31_bits(heads, selected, counted):
+    arrays = operands_of(jax_msa.block_sparse_attention, queries=2**24, keys=2**24, heads=heads)
+    arguments = arrays | {
+        "block_indices": integers(2, 2**24, 2, selected),
+        "implementation": "cuda",
+    }
+    phrases = [f"2,147,483,648 {counted}", "2^31", "Split"]
+    assert_refused(jax_msa.block_sparse_attention, arguments, ValueError, phrases)
+
+
 def test_cuda_without_a_gpu_says_so(monkeypatch):
     monkeypatch.delenv("JAX_MSA_ARCH", raising=False)
     monkeypatch.setattr(support, "nvidia_gpu", lambda: None)
