@@ -186,6 +186,23 @@ def test_deterministic_gradients_are_right(operation, implementation):
 
 
 @pytest.mark.kernel_variant
+def test_deterministic_gradients_are_right_in_float16(implementation):
+    case = cases.draw_window(BY_NAME["group6"])
+    judge.check(case, cases.run("sparse", case, implementation, deterministic=True))
+
+
+@pytest.mark.kernel_variant
+@pytest.mark.parametrize(
+    ("operand", "gradient"), [("key", "d_value"), ("index_key", "d_index_key")]
+)
+def test_deterministic_gradients_do_not_hide_a_nan(operand, gradient, implementation):
+    case = cases.draw(GROUP4, 1, 200)
+    getattr(case, operand)[0, 5] = np.nan
+    results = cases.run("sparse", case, implementation, deterministic=True)
+    assert np.isnan(np.asarray(results[gradient], np.float32)).any()
+
+
+@pytest.mark.kernel_variant
 def test_results_always_repeat_bitwise(implementation):
     case = cases.draw(GROUP4, 1, 8192 if implementation == "cuda" else 640)
     results, changed = unrepeatable("sparse", case, implementation, deterministic=False)

@@ -7,6 +7,7 @@ import pytest
 
 from jax_msa.cuda import plan as planning
 from jax_msa.cuda import scaling
+from jax_msa.cuda.branch import Branch
 from jax_msa.cuda.plan import Plan
 from jax_msa.cuda.work_list import WorkList
 from jax_msa.primitives import Visibility
@@ -103,12 +104,16 @@ def test_slots_are_bounded_at_any_length(length, selected):
     assert plan.rounds * plan.round_spans * plan.span_length >= 4 * length
 
 
-@pytest.mark.parametrize(
-    ("batch", "heads", "selected", "what"), [(2, 64, 16, "rows"), (1, 4, 64, "selected blocks")]
-)
-def test_counts_past_32_bits_are_refused(batch, heads, selected, what):
-    with pytest.raises(ValueError, match=f"{what}.*Split the batch"):
-        Plan.make(query(batch, 2**24, heads), 2**24, 4, selected, 128, 256)
+def test_counts_past_31_bits_are_refused():
+    with pytest.raises(ValueError, match=r"selected blocks.*Split the batch"):
+        Plan.make(query(1, 2**24, 4), 2**24, 4, 64, 128, 256)
+    with pytest.raises(ValueError, match=r"rows.*Split the batch"):
+        planning.check_rows(query(2, 2**24, 64))
+
+
+def test_keys_are_counted_with_their_own_heads():
+    queries, keys = query(32, 1, 64), query(32, 2**20, 4)
+    assert Branch(Plan.make(queries, 2**20, 4, 16, 128, 64), queries, keys).group == 16
 
 
 @pytest.mark.parametrize("magnitude", [1e-20, 1.0, 1e20])

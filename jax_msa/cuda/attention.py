@@ -54,7 +54,7 @@ def _attend_densely(
 ) -> tuple[jax.Array, jax.Array]:
     batch, queries, heads, size = query.shape
     _, keys, key_heads, _ = key.shape
-    check_rows(query, keys)
+    check_rows(query, key)
     padding = (0, 0), (0, -queries % _DENSE_TILE)
     firsts = jnp.pad(jnp.clip(visibility.start, 0, keys), padding, constant_values=keys)
     lasts = jnp.pad(jnp.clip(visibility.position, -1, keys - 1), padding, constant_values=-1)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_msa.cuda.kernel import Argument, Fresh, InPlace, Kernel, Tiled
-from jax_msa.cuda.plan import STEP_ROWS, Plan
+from jax_msa.cuda.plan import STEP_ROWS, Plan, check_rows
 from jax_msa.cuda.work_list import Round, WorkList
 from jax_msa.primitives import Visibility
 
@@ -40,6 +40,9 @@ class Branch:
     plan: Plan
     query: jax.Array
     key: jax.Array
+
+    def __post_init__(self) -> None:
+        check_rows(self.query, self.key)
 
     @property
     def head_size(self) -> int:

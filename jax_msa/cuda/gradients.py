@@ -30,8 +30,13 @@ class _BranchGradient:
         score_bounds: jax.Array,
         scale: float,
         deterministic: bool,
+        lse: tuple[jax.Array, ...],
     ):
-        """`score_bounds` bounds the summed magnitudes of each row's score gradients."""
+        """`score_bounds` bounds the summed magnitudes of each row's score gradients.
+
+        A NaN among the scores shows in `lse`, and must show in the integer sums' bounds too.
+        """
+        self._spoilt = sum(jnp.isnan(each).any((1, 2)) for each in lse) > 0
         self.branch, self.scale, self.deterministic = branch, scale, deterministic
         self.boost = jnp.ones(len(branch.query), jnp.float32)
         if branch.query.dtype == jnp.float16:
@@ -41,8 +46,9 @@ class _BranchGradient:
         self.add_key_sum(scale / self.boost, bounds)
 
     def add_key_sum(self, factor: jax.Array, row_bounds: jax.Array) -> None:
-        bound = row_bounds.sum((1, 2)) if self.deterministic else None
-        self.key_sums.append(scaling.KeySum(self.branch.key.shape, factor, bound))
+        bound = jnp.where(self._spoilt, jnp.nan, row_bounds.sum((1, 2)))
+        shape = self.branch.key.shape
+        self.key_sums.append(scaling.KeySum(shape, factor, bound if self.deterministic else None))
         self.gains = jnp.stack([each.gain for each in self.key_sums], axis=1)
 
     def initial(self) -> _Sums:
@@ -100,13 +106,18 @@ def gradients(
         norms = scaling.row_norms(output.d_out)
         value_norm = scaling.largest(scaling.row_norms(scaling.seen(output.value, visibility)))
         bounds = norms * value_norm[:, None, None] + jnp.abs(output.delta)
-        d_main = _BranchGradient(main, visibility, bounds, scale, deterministic)
+        d_main = _BranchGradient(main, visibility, bounds, scale, deterministic, (lse,))
         d_main.add_key_sum(jnp.ones_like(d_main.boost), norms)
         initial["main"] = d_main.initial()
     if loss is not None:
         index = Branch(edges.plan, loss.index_query, loss.index_key)
         d_index = _BranchGradient(
-            index, visibility, 2 * jnp.abs(loss.d_loss), index_scale, deterministic
+            index,
+            visibility,
+            2 * jnp.abs(loss.d_loss),
+            index_scale,
+            deterministic,
+            (lse, loss.index_lse),
         )
         index_lse, d_loss = loss.index_lse * LOG2_E, loss.d_loss * d_index.boost[:, None, None]
         initial["index"] = d_index.initial()

@@ -67,7 +67,6 @@ class Plan:
             step_edges=STEP_ROWS // group,
             span_bytes=length * slots * edge_bytes,
         )
-        check_rows(query, keys)
         if selected is not None:
             _check_count(query, plan.rounds * plan.round_spans * plan.capacity, "selected blocks")
             _check_count(query, 2 * plan.spans * (windows + 1), "windows of keys, over all spans")
@@ -117,15 +116,15 @@ class Plan:
         return array.reshape(self.batch, self.index_heads, -1).swapaxes(1, 2)[:, : self.queries]
 
 
-def check_rows(query: jax.Array, keys: int) -> None:
-    batch, queries, heads, _ = query.shape
-    _check_count(query, batch * max(queries, keys) * heads, "rows of queries or keys")
+def check_rows(*arrays: jax.Array) -> None:
+    for array in arrays:
+        _check_count(array, array.size // array.shape[-1], "rows")
 
 
-def _check_count(query: jax.Array, count: int, what: str) -> None:
+def _check_count(array: jax.Array, count: int, what: str) -> None:
     if count >= 2**31:
         raise ValueError(
-            f"query has shape {query.shape}, which makes {count:,} {what}; the kernels count to "
+            f"an operand has shape {array.shape}, which makes {count:,} {what}; the kernels count to "
             "2^31 in one call. Split the batch, the heads or the sequence."
         )
 

@@ -24,7 +24,7 @@ def top_blocks(
     index_query, index_key = _fill_panel(index_query), _fill_panel(index_key)
     batch, queries, heads, size = index_query.shape
     _, keys, key_heads, _ = index_key.shape
-    check_rows(index_query, keys)
+    check_rows(index_query, index_key)
     tokens, width = _tile(count, block_size)
 
     start, position = visibility
