@@ -124,8 +124,8 @@ def check_rows(*arrays: jax.Array) -> None:
 def _check_count(array: jax.Array, count: int, what: str) -> None:
     if count >= 2**31:
         raise ValueError(
-            f"an operand has shape {array.shape}, which makes {count:,} {what}; the kernels count to "
-            "2^31 in one call. Split the batch, the heads or the sequence."
+            f"an operand has shape {array.shape}, which makes {count:,} {what}; the kernels "
+            "count to 2^31 in one call. Split the batch, the heads or the sequence."
         )
 
 
