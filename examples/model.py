@@ -6,11 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 
 from data import Batch
 from jax_msa import Recall, SparseAttention
+
+Tokens = jax.Array | np.ndarray  # [B, T] integers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +71,7 @@ class Decoder(nnx.Module):
             )
 
     def __call__(
-        self, tokens: jax.Array, *, frozen: bool = False, **keywords: Any
+        self, tokens: Tokens, *, frozen: bool = False, **keywords: Any
     ) -> tuple[jax.Array, jax.Array]:
         """Logits, `[B, T, vocabulary]`, and the index loss summed over layers, `[B, T]`.
 
@@ -83,10 +86,9 @@ class Decoder(nnx.Module):
         logits, index_losses = self._run(apply, tokens)
         return logits, index_losses.sum(axis=0)
 
-    def inspect(
-        self, tokens: jax.Array, segment_ids: jax.Array
-    ) -> tuple[jax.Array, Recall, jax.Array]:
+    def inspect(self, tokens: Tokens, segment_ids: Tokens) -> tuple[jax.Array, Recall, jax.Array]:
         """The logits under sparse attention, and each layer's recall and block indices."""
+        segment_ids = jnp.asarray(segment_ids)
 
         def apply(block: Block, x: jax.Array) -> tuple[jax.Array, tuple[Recall, jax.Array]]:
             recall = block.attention.recall(block.attention_norm(x), None, segment_ids, samples=32)
@@ -100,9 +102,9 @@ class Decoder(nnx.Module):
         shape = (batch, capacity, self.embedding.features)
         nnx.vmap(lambda block: block.attention.init_cache(shape))(self.blocks)
 
-    def _run(self, apply: Callable[..., Any], tokens: jax.Array) -> tuple[jax.Array, Any]:
+    def _run(self, apply: Callable[..., Any], tokens: Tokens) -> tuple[jax.Array, Any]:
         scan = nnx.scan(apply, in_axes=(0, nnx.Carry), out_axes=(nnx.Carry, 0))
-        x, by_layer = scan(self.blocks, self.embedding(tokens))
+        x, by_layer = scan(self.blocks, self.embedding(jnp.asarray(tokens)))
         x = self.norm(x)
         logits = self.embedding.attend(x) if self.tied_embedding else self.head(x)
         return logits.astype(jnp.float32), by_layer

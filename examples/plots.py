@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,7 +11,7 @@ from matplotlib.figure import Figure
 Curve = Sequence[Mapping[str, float]]  # records, each with a "step"
 
 
-def draw(axes: Axes, curve: Curve, name: str, label: str, **style: object) -> None:
+def draw(axes: Axes, curve: Curve, name: str, label: str, **style: Any) -> None:
     axes.plot([at["step"] for at in curve], [at[name] for at in curve], label=label, **style)
 
 

@@ -89,7 +89,7 @@ def load_dense(
             raise InputError(f"{name!r} must be {list(stored)}, but is {list(weight.shape)}")
         return weight.T if is_kernel else weight
 
-    def fill(path: tuple[str, ...], shape: tuple[int, ...]) -> Any:
+    def fill(path: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
         match path:
             case ("embedding", _):
                 return take("model.embed_tokens.weight", shape)
@@ -164,7 +164,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 def _read_weights(folder: Path) -> dict[str, np.ndarray]:
     index = folder / "model.safetensors.index.json"
     names = _read_json(index)["weight_map"].values() if index.exists() else ["model.safetensors"]
-    weights = {}
+    weights: dict[str, np.ndarray] = {}
     for name in sorted(set(names)):
         try:
             weights |= safetensors.numpy.load_file(folder / name)

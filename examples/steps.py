@@ -15,7 +15,9 @@ from model import Decoder, language_loss, masked_mean
 Metrics = dict[str, float]
 
 
-def make_optimizer(model: Decoder, rate: float, steps: int, wrt: Any = nnx.Param) -> nnx.Optimizer:
+def make_optimizer(
+    model: Decoder, rate: float, steps: int, wrt: Any = nnx.Param
+) -> nnx.Optimizer[Decoder]:
     """Adam, with a rate that rises for a tenth of the steps and then falls to a tenth."""
     rise = max(steps // 10, 1)
     schedule = optax.warmup_cosine_decay_schedule(rate / 10, rate, rise, steps + 1, rate / 10)
@@ -30,7 +32,7 @@ def make_optimizer(model: Decoder, rate: float, steps: int, wrt: Any = nnx.Param
 
 @nnx.jit(static_argnames="mode")
 def train_step(
-    model: Decoder, optimizer: nnx.Optimizer, batch: Batch, mode: str
+    model: Decoder, optimizer: nnx.Optimizer[Decoder], batch: Batch, mode: str
 ) -> dict[str, jax.Array]:
     """Train everything. The index loss reaches only the index branches, so it needs no weight."""
 
@@ -48,7 +50,9 @@ def train_step(
 
 
 @nnx.jit
-def index_step(model: Decoder, optimizer: nnx.Optimizer, batch: Batch) -> dict[str, jax.Array]:
+def index_step(
+    model: Decoder, optimizer: nnx.Optimizer[Decoder], batch: Batch
+) -> dict[str, jax.Array]:
     """Warm up the index branches of a frozen model."""
 
     def objective(model: Decoder) -> jax.Array:

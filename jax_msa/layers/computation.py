@@ -106,8 +106,8 @@ def recall(
         raise ValueError("recall needs an index branch, but the layer has index_branch=False")
     counts = core.token_positions(x, segment_ids)
     heads = _project(options, parts, x, counts if positions is None else _checked(positions, x))
-    del heads["value"]
-    return measure_recall(**heads, segment_ids=segment_ids, samples=samples, **selection(options))
+    operands = (heads[name] for name in ("query", "key", "index_query", "index_key"))
+    return measure_recall(*operands, segment_ids=segment_ids, samples=samples, **selection(options))
 
 
 def _check_mode(options: LayerOptions, mode: Mode, blocks_given: bool) -> None:

@@ -171,7 +171,7 @@ def has_bias(options: LayerOptions, projection: str) -> bool:
 
 def norm_sizes(options: LayerOptions) -> dict[str, int]:
     """The length of each norm's scale."""
-    sizes = {}
+    sizes: dict[str, int] = {}
     if options.qk_norm:
         sizes |= dict.fromkeys(("query_norm", "key_norm"), options.head_dim)
     if options.index_norm and options.index_branch:
