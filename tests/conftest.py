@@ -13,6 +13,8 @@ import os
 
 # Before NumPy loads: its thread pools would fight over the cores when tests run in parallel.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# On a shared GPU, autotuning the jnp implementation's products takes minutes.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
 
 import jax
 import pytest

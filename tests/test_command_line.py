@@ -113,7 +113,10 @@ def test_check_explains_a_machine_without_a_gpu(tmp_path):
 
 
 @pytest.mark.gpu
-def test_check_passes_on_the_kernels(capsys):
+def test_check_passes_on_the_kernels(capsys, pytestconfig):
+    if pytestconfig.getoption("--compile-kernels"):
+        assert main(["check", "--compile-only", *GROUP4_OPTIONS]) == 0
+        pytest.skip("its kernels are compiled")
     assert main(["check", *GROUP4_OPTIONS]) == 0
     assert "All results agree" in capsys.readouterr().out
 

@@ -13,7 +13,7 @@ import jax
 from jax_msa.cli.programs import Arrays, Program, compiled
 
 _LEAST_SECONDS = 0.2
-_STAGE = re.compile(r"(?<!jax_)msa_((?:index_)?[a-z]+)")
+_STAGE = re.compile(r"(?<!jax_)msa_([a-z_]*[a-z])")
 
 
 class Runner:

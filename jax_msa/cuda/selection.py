@@ -25,7 +25,7 @@ def top_blocks(
     batch, queries, heads, size = index_query.shape
     _, keys, key_heads, _ = index_key.shape
     check_rows(index_query, index_key)
-    tokens, width = _tile(count, block_size)
+    tokens, width = _tile(count, block_size, index_query.dtype.itemsize)
 
     start, position = visibility
     first = jnp.maximum(init_blocks, -start // block_size)
@@ -61,11 +61,13 @@ def top_blocks(
     return Candidates(scores, blocks)
 
 
-def _tile(count: int, block_size: int) -> tuple[int, int]:
+def _tile(count: int, block_size: int, itemsize: int) -> tuple[int, int]:
     """The most queries, and keys at a time, that fit in registers beside lists of `count`."""
-    tiles = [(256, 128), (128, 128), (128, 64), (128, 32)]
-    # `mma.sync` needs registers for the keys too.
-    tokens, width = tiles[(count > 16) + (count > 32) + (support.target()[1] != "wgmma")]
+    crowding = (count > 16) + (count > 32)
+    if support.target()[1] == "wgmma":
+        tokens, width = [(256, 128), (128, 128), (128, 64)][crowding]
+    else:  # `mma.sync` needs registers for the keys too, and more still to widen FP8.
+        tokens, width = 128, [128, 64, 32][2 if itemsize == 1 else crowding]
     return tokens, min(width, block_size)
 
 

@@ -156,6 +156,8 @@ class Select(Kernel):
                 if not peaks:
                     meanwhile()
                 self.matrix.finish(products)
+                if self.width < ROWS:  # Left free to overlap the parts, ptxas would spill.
+                    products.assign(ptx.settle(list(products)))
                 self._hide_absent_keys(products, first_key + part * self.width, keys)
                 for half in range(2):
                     values = fragments.row_values(list(products), half)

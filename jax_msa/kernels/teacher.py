@@ -8,6 +8,7 @@ from jax_msa.kernels import fragments, ptx, softmax
 from jax_msa.kernels.base import StreamingKernel
 from jax_msa.kernels.flow import Registers, Variable, run_time_range, when
 from jax_msa.kernels.fragments import ROWS
+from jax_msa.kernels.matrix import Left
 from jax_msa.kernels.memory import PANEL_BYTES, Global, SharedMemory, store_shared
 from jax_msa.kernels.pipeline import TensorMap
 from jax_msa.kernels.span import Span, WorkList
@@ -87,7 +88,8 @@ class Teacher(StreamingKernel):
                 with when(step.ordinal != loaded.value):
                     loaded.value = step.ordinal
                     resident.assign(fragments.load(first))
-                scores = [matrix.start(keys, step.rows[0].T) for keys in (list(resident), *others)]
+                keys: list[Left] = [list(resident), *others]
+                scores = [matrix.start(each, step.rows[0].T) for each in keys]
                 matrix.finish(*scores)
                 with when(step.masked):
                     for band in bands:
