@@ -47,14 +47,24 @@ def choose_blocks(
 def accept_blocks(block_indices: jax.Array, visibility: Visibility, block_size: int) -> jax.Array:
     """A caller's ids in order, without those that are negative, future or repeated."""
     blocks = jnp.where(block_indices <= _own_block(visibility, block_size), block_indices, -1)
-    places = jnp.arange(blocks.shape[-1])
-    if len(places) > LONGEST_COMPARED_ROW:
+    if blocks.shape[-1] > LONGEST_COMPARED_ROW:
         blocks = jnp.sort(blocks)
-        repeated = (blocks == jnp.roll(blocks, 1, axis=-1)) & (places > 0)
+        repeated = repeats_in_sorted(blocks)
     else:
-        same = blocks[..., None] == blocks[..., None, :]
-        repeated = jnp.any(same & (places < places[:, None]), axis=-1)
+        repeated = repeats(blocks)
     return _ascending(jnp.where(repeated, -1, blocks))
+
+
+def repeats(blocks: jax.Array) -> jax.Array:
+    """Which ids also stand earlier in their row, by comparing all pairs."""
+    places = jnp.arange(blocks.shape[-1])
+    same = blocks[..., None] == blocks[..., None, :]
+    return jnp.any(same & (places < places[:, None]), axis=-1)
+
+
+def repeats_in_sorted(blocks: jax.Array) -> jax.Array:
+    """`repeats` for sorted rows, of any length."""
+    return (blocks == jnp.roll(blocks, 1, axis=-1)) & (jnp.arange(blocks.shape[-1]) > 0)
 
 
 def _own_block(visibility: Visibility, block_size: int) -> jax.Array:

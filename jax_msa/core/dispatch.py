@@ -53,9 +53,8 @@ def choose_backend(operands: Operands, options: Options) -> Backend:
     if options.implementation == "xla":
         return Backend("xla")
     obstacle = support.machine_obstacle() or _problem_obstacle(operands, options)
-    if obstacle is None and (architecture := support.architecture()):
-        target = architecture, support.matrix_instruction(architecture)
-        return Backend(options.implementation, target)
+    if obstacle is None:
+        return Backend(options.implementation, support.target())
     if options.implementation == "cuda":
         raise ValueError(f"implementation='cuda' cannot serve: {obstacle}. Use 'xla' or None.")
     if support.nvidia_gpu() is not None:

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_msa.core.blocks import LONGEST_COMPARED_ROW
+from jax_msa.core.blocks import LONGEST_COMPARED_ROW, repeats, repeats_in_sorted
 from jax_msa.primitives import Candidates, LossTerms
 
 Attention = tuple[jax.Array, jax.Array]
@@ -43,15 +43,14 @@ def candidates(first: Candidates, second: Candidates) -> Candidates:
     if 2 * count > LONGEST_COMPARED_ROW:
         return _best_by_sorting(scores, blocks, count)
     same = blocks[..., None] == blocks[..., None, :]
-    places = jnp.arange(2 * count)
     scores = jnp.where(same, scores[..., None, :], -jnp.inf).max(axis=-1)
-    scores = jnp.where(jnp.any(same & (places < places[:, None]), axis=-1), -jnp.inf, scores)
+    scores = jnp.where(repeats(blocks), -jnp.inf, scores)
     lower = blocks[..., None, :] < blocks[..., None]
     ahead = (scores[..., None, :] > scores[..., None]) | (
         (scores[..., None, :] == scores[..., None]) & lower
     )
     rank = jnp.where(scores == -jnp.inf, count, ahead.sum(axis=-1, dtype=jnp.int32))
-    placed = rank[..., None, :] == places[:count, None]
+    placed = rank[..., None, :] == jnp.arange(count)[:, None]
     return Candidates(
         jnp.where(placed, scores[..., None, :], -jnp.inf).max(axis=-1),
         jnp.where(placed, blocks[..., None, :], -1).max(axis=-1),
@@ -60,7 +59,7 @@ def candidates(first: Candidates, second: Candidates) -> Candidates:
 
 def _best_by_sorting(scores: jax.Array, blocks: jax.Array, count: int) -> Candidates:
     blocks, costs = jax.lax.sort((blocks, -scores), num_keys=2)
-    repeated = (blocks == jnp.roll(blocks, 1, axis=-1)) & (jnp.arange(2 * count) > 0)
+    repeated = repeats_in_sorted(blocks)
     costs, blocks = jnp.where(repeated, jnp.inf, costs), jnp.where(repeated, -1, blocks)
     costs, blocks = jax.lax.sort((costs, blocks), num_keys=2)
     return Candidates(-costs[..., :count], blocks[..., :count])
