@@ -1,6 +1,7 @@
 """A small training step, and ways to look inside its program, for the tests of JAX's machinery."""
 
 import collections
+import math
 import re
 
 import cases
@@ -126,7 +127,7 @@ def context_parallel(operation, mesh, parallel, implementation="xla", check_vma=
         return results
 
     def whole(case):
-        shards = mesh.shape[parallel.axis_name]
+        shards = math.prod(mesh.shape[name] for name in jax.tree.leaves(parallel.axis_name))
         in_specs = (specs_of(case, sequence=parallel.axis_name, **axes),)
         sharded = jax.shard_map(
             share, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=check_vma

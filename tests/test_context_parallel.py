@@ -77,14 +77,30 @@ def test_data_head_and_sequence_axes_together(strategy, check_vma):
 
 
 @pytest.mark.parametrize("strategy", ["all_gather", "ring"])
-def test_a_shard_map_that_leaves_the_batch_and_heads_explicit(strategy):
-    mesh = make_mesh(AxisType.Explicit, data=2, heads=2, sequence=2)
+def test_two_axes_in_another_order_than_the_meshs(strategy):
+    parallel = ContextParallel(("second", "first"), strategy, "zigzag")
+    function = context_parallel("sparse", make_mesh(first=3, second=2), parallel)
+    assert_same(jit(step(function))(CASE), expected("sparse"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "strategy", "check_vma"),
+    [
+        (AxisType.Explicit, "all_gather", False),
+        (AxisType.Explicit, "ring", True),
+        (AxisType.Auto, "all_gather", True),
+        (AxisType.Auto, "ring", False),
+    ],
+)
+def test_a_shard_map_of_the_sequence_alone(kind, strategy, check_vma):
+    mesh = make_mesh(kind, data=2, heads=2, sequence=2)
     parallel, tokens = ContextParallel("sequence", strategy, "zigzag"), jax.P(None, "sequence")
     function = jax.shard_map(
         with_selection(forward(context_parallel=parallel), context_parallel=parallel),
         in_specs=(specs_of(CASE, sequence="sequence"),),
         out_specs=tokens,
         axis_names={"sequence"},
+        check_vma=check_vma,
     )
     case = place(
         reorder(zigzag, CASE, parallel, 2), mesh, specs_of(CASE, "data", "sequence", "heads")

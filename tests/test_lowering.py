@@ -1,6 +1,7 @@
 """The kernels under JAX's transformations, as far as can be seen with no GPU: lowered for CUDA."""
 
 import collections
+import contextlib
 import importlib.util
 import re
 
@@ -23,7 +24,7 @@ from programs import (
 
 import jax_msa
 from jax_msa import ContextParallel
-from jax_msa.cuda import support
+from jax_msa.cuda import plan, support
 
 pytestmark = pytest.mark.skipif(
     importlib.util.find_spec("cutlass") is None, reason="compiling the kernels needs CuTeDSL"
@@ -103,12 +104,39 @@ def test_an_export_holds_the_kernels():
     assert launches(jax.export.deserialize(exported.serialize()).mlir_module()) == ONCE
 
 
-def test_an_explicit_mesh_gives_the_kernels_their_share():
+@pytest.mark.parametrize("operation", ["sparse", "warmup"])
+@pytest.mark.parametrize("axis", [None, "data"])
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("round_bytes", [plan.ROUND_BYTES, 1], ids=["one_round", "many_rounds"])
+def test_the_kernels_lower_under_set_mesh(monkeypatch, operation, axis, kind, round_bytes):
+    monkeypatch.setattr(plan, "ROUND_BYTES", round_bytes)
+    jax.clear_caches()
+    mesh = make_mesh(kind, data=1 if kind == AxisType.Auto else 2)  # or else the rule hides them
+    case = place(CASE, mesh, specs_of(CASE, axis))
+    with jax.set_mesh(mesh):
+        counts = launches(lower(step(forward(operation, "cuda")), case))
+    jax.clear_caches()
+    assert counts["loss_terms"] == counts["gradients"] == 1
+
+
+@pytest.mark.parametrize("set_mesh", [False, True])
+def test_an_explicit_mesh_gives_the_kernels_their_share(set_mesh):
     mesh = make_mesh(AxisType.Explicit, data=2, heads=2)
     case = place(CASE, mesh, specs_of(CASE, "data", None, "heads"))
-    text = lower(step(forward(implementation="cuda")), case)
+    with jax.set_mesh(mesh) if set_mesh else contextlib.nullcontext():
+        text = lower(step(forward(implementation="cuda")), case)
     assert launches(text) == ONCE
     assert re.search(r'kernel_name = "msa_forward".*tensor<1x1024x8x128xbf16>', text)
+
+
+def test_auto_axes_inside_a_shard_map_give_the_kernels_their_share():
+    mesh, parallel = make_mesh(data=2, heads=2, sequence=2), ContextParallel("sequence")
+    tokens = jax.P(None, "sequence")
+    function = forward(implementation="cuda", context_parallel=parallel)
+    sharded = jax.shard_map(function, in_specs=tokens, out_specs=tokens, axis_names={"sequence"})
+    with jax.set_mesh(mesh):
+        text = lower(step(sharded))
+    assert re.search(r'kernel_name = "msa_forward".*tensor<1x512x8x128xbf16>', text)
 
 
 def test_an_auto_mesh_gives_the_kernels_their_share(monkeypatch):

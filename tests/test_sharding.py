@@ -83,8 +83,21 @@ def test_a_mesh_with_both_kinds_of_axis():
     mesh = make_mesh((AxisType.Explicit, AxisType.Auto), data=2, heads=2)
     case = place(CASE, mesh, specs_of(CASE, "data", None, "heads"))
     with jax.set_mesh(mesh):
-        results = jit(step(forward()))(case)
+        results, used = run(step(forward()), case)
     assert_same(results, expected())
+    assert used == {"all-reduce"}
+
+
+@pytest.mark.parametrize(("data", "heads"), [(2, 2), (3, 1)])
+def test_auto_axes_inside_a_shard_map(data, heads):
+    """An axis of 3 divides neither the batch nor the heads, and so repeats the work."""
+    mesh = make_mesh(manual=2, data=data, heads=heads)
+    function = jax.shard_map(forward(), in_specs=jax.P(), out_specs=jax.P(), axis_names={"manual"})
+    specs = specs_of(CASE, "data" if data == 2 else None, None, "heads")
+    with jax.set_mesh(mesh):
+        results, used = run(step(function), place(CASE, mesh, specs))
+    assert_same(results, expected())
+    assert used <= {"all-reduce"}
 
 
 @KINDS
@@ -174,4 +187,21 @@ def test_vmap_over_a_sharded_axis(kind):
     with jax.set_mesh(mesh):
         results, used = run(jax.vmap(one_row), case.replace(sinks=None))
     assert_same(results, {name: expected()[name] for name in results})
+    assert used == {"all-reduce"}
+
+
+@KINDS
+@pytest.mark.parametrize("mapped", [None, "members"])
+def test_vmap_around_a_sharded_batch(kind, mapped):
+    mesh = make_mesh(kind, members=2, data=2, heads=2)
+    case = place(CASE, mesh, specs_of(CASE, "data", None, "heads"))
+    queries = np.stack([-CASE.query, CASE.query])
+    queries = place(queries, mesh, jax.P(mapped, "data", None, "heads"))
+
+    def ensemble(case, queries):
+        return jax.vmap(lambda query: step(forward())(case.replace(query=query)))(queries)
+
+    with jax.set_mesh(mesh):
+        results, used = run(lambda both: ensemble(*both), (case, queries))
+    assert_same({name: np.asarray(x)[1] for name, x in results.items()}, expected())
     assert used == {"all-reduce"}

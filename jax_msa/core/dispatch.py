@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from jax_msa import cuda, xla
@@ -39,8 +38,8 @@ class Backend:
             "cuda": bind(cuda),
             None: functools.partial(lax.platform_dependent, cuda=bind(cuda), default=bind(xla)),
         }
-        function = on_auto_mesh(functions[self.implementation], self.head_parts)
-        return _without_derivatives(on_explicit_mesh(_with_batch_folding(function)))(*arrays)
+        function = _batched(functions[self.implementation], self.head_parts)
+        return _without_derivatives(function)(*arrays)
 
     top_blocks = functools.partialmethod(_call, "top_blocks")
     attend = functools.partialmethod(_call, "attend")
@@ -92,22 +91,29 @@ def _problem_obstacle(operands: Operands, options: Options) -> str | None:
     )
 
 
-def _with_batch_folding(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Under `vmap`, fold the mapped axis into the batch axis that leads every array."""
-    folding = jax.custom_batching.custom_vmap(function)
+def _batched(function: Callable[..., Any], head_parts: int, axes: int = 1) -> Callable[..., Any]:
+    """A primitive of arrays with `axes` batch axes, which meshes may split and `vmap` adds to.
 
-    @folding.def_vmap
+    They become one only in a device's share. Earlier, that would cut across the shards.
+    """
+
+    def folded(*arrays: Any) -> Any:
+        batch = jax.tree.leaves(arrays)[0].shape[:axes]
+        results = function(*jax.tree.map(lambda array: lax.collapse(array, 0, axes), arrays))
+        return jax.tree.map(lambda array: array.reshape(*batch, *array.shape[1:]), results)
+
+    mappable = jax.custom_batching.custom_vmap(on_auto_mesh(folded, axes, head_parts))
+
+    @mappable.def_vmap
     def rule(size: int, mapped: list[Any], *arrays: Any) -> tuple[Any, Any]:
-        def fold(array: jax.Array, is_mapped: bool) -> jax.Array:
-            return lax.collapse(array if is_mapped else lax.broadcast(array, (size,)), 0, 2)
+        def spread(array: jax.Array, is_mapped: bool) -> jax.Array:
+            return array if is_mapped else lax.broadcast(array, (size,))
 
-        def unfold(array: jax.Array) -> jax.Array:
-            return jnp.reshape(array, (size, -1, *array.shape[1:]))
+        wider = _batched(function, head_parts, axes + 1)
+        results = wider(*jax.tree.map(spread, list(arrays), mapped))
+        return results, jax.tree.map(lambda _: True, results)
 
-        results = on_explicit_mesh(folding)(*jax.tree.map(fold, list(arrays), mapped))
-        return jax.tree.map(unfold, results), jax.tree.map(lambda _: True, results)
-
-    return folding
+    return on_explicit_mesh(mappable, axes)
 
 
 def _without_derivatives(function: Callable[..., Any]) -> Callable[..., Any]:

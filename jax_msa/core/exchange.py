@@ -132,7 +132,7 @@ class Exchanging:
     ) -> tuple[Partial, Any]:
         """The queries' result over the whole sequence, and the gradients of this shard's keys."""
         if self.parallel.strategy == "ring":
-            return _ring(self.parallel, compute, merge, keys, visibility)
+            return _ring(self.parallel, self.axis_sizes, compute, merge, keys, visibility)
         whole = jax.tree.map(functools.partial(gather_sequence, parallel=self.parallel), keys)
         result, gradients = compute(whole, visibility)
         scatter = functools.partial(scatter_sequence, parallel=self.parallel)
@@ -141,6 +141,7 @@ class Exchanging:
 
 def _ring(
     parallel: ContextParallel,
+    axis_sizes: AxisSizes,
     compute: Compute[Partial],
     merge: Callable[[Partial, Partial], Partial],
     keys: Any,
@@ -149,17 +150,17 @@ def _ring(
     """Pass the keys round the shards, with their gradients one step behind.
 
     Each step sends only what it was handed, never what it computes, so the transfers can run
-    beside the computation.
+    beside the computation. `ppermute` counts shards in the mesh's order, which need not be the
+    sequence's, so the keys travel with their owner's number.
     """
     shards = shard_count(parallel)
     length = jax.tree.leaves(keys)[0].shape[1]
 
     def pass_on(tree: Any) -> Any:
         pairs = [(shard, (shard + 1) % shards) for shard in range(shards)]
-        return lax.ppermute(tree, parallel.axis_name, pairs)
+        return lax.ppermute(tree, tuple(name for name, _ in axis_sizes), pairs)
 
-    def visit(keys: Any, step: jax.Array | int) -> list[tuple[Partial, Any]]:
-        owner = (lax.axis_index(parallel.axis_name) - step) % shards
+    def visit(keys: Any, owner: jax.Array) -> list[tuple[Partial, Any]]:
         starts = run_starts(parallel, owner, length)
         size = length // len(starts)
         return [
@@ -177,15 +178,16 @@ def _ring(
             jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *gradients),
         )
 
-    def advance(step: jax.Array, carry: tuple[Any, Partial, Any]) -> tuple[Any, Partial, Any]:
-        keys, result, owed = carry
-        next_keys, arriving = pass_on(keys), pass_on(owed)
-        result, gradients = join(visit(keys, step), result)
-        return next_keys, result, merging.sums(arriving, gradients)
+    def advance(_: jax.Array, carry: tuple[Any, Partial, Any]) -> tuple[Any, Partial, Any]:
+        held, result, owed = carry
+        following, arriving = pass_on(held), pass_on(owed)
+        result, gradients = join(visit(*held), result)
+        return following, result, merging.sums(arriving, gradients)
 
-    next_keys = pass_on(keys)
-    own = visit(keys, 0)
-    carry = varying_like((next_keys, *join(own)), keys, visibility)
+    held = keys, lax.axis_index(parallel.axis_name)
+    following = pass_on(held)
+    own = visit(*held)
+    carry = varying_like((following, *join(own)), keys, visibility)
     _, result, owed = lax.fori_loop(jnp.int32(1), jnp.int32(shards), advance, carry)
     narrow = jax.tree.map(lambda wide, like: wide.astype(like.dtype), result, own[0][0])
     return narrow, pass_on(owed)

@@ -3,10 +3,12 @@
 Neither a custom call nor a loop over a work list can be partitioned by XLA. On explicit mesh axes
 the types say how the operands are split, and each primitive runs in a `shard_map`. On auto axes
 that is known only while compiling, so each gets a `custom_partitioning` rule.
+
+Here arrays are `[*batch, length, H, ...]`: each enclosing `vmap` adds a batch axis.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,30 +24,39 @@ Axes = tuple[Any, ...]
 
 
 class Split(NamedTuple):
-    """The mesh axes that split the batch and the heads."""
+    """The mesh axes that split each batch axis, and the heads."""
 
-    batch: Axes
+    batch: tuple[Axes, ...]
     heads: Axes
 
+    @property
+    def axes(self) -> set[Any]:
+        return set(self.heads).union(*self.batch)
+
+    def shares_heads(self, array: Any) -> bool:
+        """Whether all head shards hold the same part: there is a single head, or none."""
+        return array.shape[len(self.batch) + 1 :][:1] in ((), (1,))
+
     def spec(self, array: Any) -> PartitionSpec:
-        """For `[B, ...]` or `[B, length, H, ...]`. A single head is shared by all head shards."""
-        if array.ndim < 3 or array.shape[2] == 1:
-            return PartitionSpec(self.batch or None)
-        return PartitionSpec(self.batch or None, None, self.heads or None)
+        entries = self.batch if self.shares_heads(array) else (*self.batch, (), self.heads)
+        return PartitionSpec(*(axes or None for axes in entries))
 
     def shardings(self, mesh: Mesh | AbstractMesh, tree: Any) -> Any:
         """`spec` on `mesh`, for each array in `tree`."""
         return jax.tree.map(lambda array: NamedSharding(mesh, self.spec(array)), tree)
 
-    def limited(self, mesh: Mesh | AbstractMesh, rows: int, parts: int) -> "Split":
-        """As many of the leading axes as divide `rows` batch rows and `parts` head parts."""
+    def limited(self, mesh: Mesh | AbstractMesh, shape: Sequence[int], parts: int) -> "Split":
+        """As many of the leading mesh axes as divide the batch of `shape`, and `parts` of heads."""
 
         def dividing(axes: Axes, size: int) -> Axes:
             fits = size > 1 and size % math.prod(mesh.shape[axis] for axis in axes) == 0
             return axes if fits or not axes else dividing(axes[:-1], size)
 
-        batch = dividing(self.batch, rows)
-        return Split(batch, dividing(tuple(a for a in self.heads if a not in batch), parts))
+        taken: list[Axes] = []
+        for axes, size in (*zip(self.batch, shape, strict=False), (self.heads, parts)):
+            used = sum(taken, ())
+            taken.append(dividing(tuple(axis for axis in axes if axis not in used), size))
+        return Split(tuple(taken[:-1]), taken[-1])
 
 
 def head_parts(operands: Operands) -> int:
@@ -65,7 +76,7 @@ def align(operands: Operands) -> Operands:
         return operands
     _refuse_sharded_sequence(mesh, operands)
     query = operands.leading[0]
-    split = _typed_split(query).limited(mesh, len(query), head_parts(operands))
+    split = _typed_split(query).limited(mesh, query.shape, head_parts(operands))
     shardings = split.shardings(mesh, operands)
     if operands.sinks is not None:
         shardings = shardings._replace(sinks=NamedSharding(mesh, jax.P(split.heads or None)))
@@ -91,7 +102,7 @@ def _refuse_sharded_sequence(mesh: AbstractMesh, operands: Operands) -> None:
 
 
 def _typed_split(query: jax.Array) -> Split:
-    return Split(_typed_axes(query, 0), _typed_axes(query, 2))
+    return Split((_typed_axes(query, 0),), _typed_axes(query, 2))
 
 
 def _typed_axes(array: jax.Array, dimension: int) -> Axes:
@@ -101,41 +112,39 @@ def _typed_axes(array: jax.Array, dimension: int) -> Axes:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
-def on_explicit_mesh(function: Callable[..., Any]) -> Callable[..., Any]:
+def on_explicit_mesh(function: Callable[..., Any], batch_axes: int) -> Callable[..., Any]:
     """A primitive that runs on the shares given by the type of its first operand."""
 
     def call(*arrays: Any) -> Any:
         leaves = jax.tree.leaves(arrays)
         # After `vmap`, only the operands that it mapped have its mesh axes.
-        batch = max((_typed_axes(array, 0) for array in leaves), key=len)
-        mesh, split = _mesh_of(arrays), Split(batch, _typed_axes(leaves[0], 2))
-        if not any(split):
+        batch = (max((_typed_axes(a, axis) for a in leaves), key=len) for axis in range(batch_axes))
+        mesh, split = _mesh_of(arrays), Split(tuple(batch), _typed_axes(leaves[0], batch_axes + 1))
+        if not split.axes:
             return function(*arrays)
-        unsharded = jax.tree.map(lambda a: result_like(a.shape, a.dtype, a), arrays)
-        results = jax.eval_shape(function, *unsharded)
-        return jax.shard_map(
-            _on_share(lambda *shares: function(*varying_like(shares, shares)), results, split),
-            mesh=mesh,
-            in_specs=jax.tree.map(split.spec, arrays),
-            out_specs=jax.tree.map(split.spec, results),
-            axis_names={*split.batch, *split.heads},
-        )(*jax.reshard(arrays, split.shardings(mesh, arrays)))
+        arrays = jax.reshard(arrays, split.shardings(mesh, arrays))
+        return _in_shard_map(function, arrays, mesh, split, split.axes)
 
     return call
 
 
-def on_auto_mesh(function: Callable[..., Any], parts: int) -> Callable[..., Any]:
+def on_auto_mesh(function: Callable[..., Any], batch_axes: int, parts: int) -> Callable[..., Any]:
     """A primitive that XLA may split by batch, and into up to `parts` by heads.
 
-    The rule is left out where there is nothing to split, since it cannot be exported, and inside a
-    `shard_map`, where JAX cannot apply it.
+    The rule is left out where there is nothing to split, since it cannot be exported. Inside a
+    `shard_map` JAX cannot apply it, and XLA left to itself gathers the operands or aborts. There
+    the auto axes go, in the mesh's order, to the batch and then the heads, as far as they divide.
     """
 
     def call(*arrays: Any) -> Any:
         mesh = _mesh_of(arrays)
-        if mesh.manual_axes or all(mesh.shape[axis] == 1 for axis in mesh.auto_axes):
+        if all(mesh.shape[axis] == 1 for axis in mesh.auto_axes):
             return function(*arrays)
         leaves, structure = jax.tree.flatten(arrays)
+        if mesh.manual_axes:
+            free = mesh.auto_axes
+            split = Split((free,) * batch_axes, free).limited(mesh, leaves[0].shape, parts)
+            return _in_shard_map(function, arrays, mesh, split, set(free))
         results, result_structure = jax.tree.flatten(jax.eval_shape(function, *arrays))
 
         def flat(*leaves: jax.Array) -> list[jax.Array]:
@@ -143,25 +152,45 @@ def on_auto_mesh(function: Callable[..., Any], parts: int) -> Callable[..., Any]
 
         partitioned = custom_partitioning(flat)
         partitioned.def_partition(
-            lambda mesh, operands, _: _partition(flat, mesh, operands, results, parts),
+            lambda mesh, operands, _: _partition(flat, mesh, operands, results, batch_axes, parts),
             decode_shardings=False,  # JAX's decoding fails where XLA uses a part of a mesh axis
-            **_sharding_rule(leaves, results),
+            **_sharding_rule(leaves, results, batch_axes),
         )
         return jax.tree.unflatten(result_structure, partitioned(*leaves))
 
     return call
 
 
+def _in_shard_map(
+    function: Callable[..., Any], arrays: Any, mesh: AbstractMesh, split: Split, axes: set[Any]
+) -> Any:
+    """The primitive's results. Over those of `axes` that split nothing, the work is repeated."""
+    unsharded = jax.tree.map(lambda a: result_like(a.shape, a.dtype, a), arrays)
+    results = jax.eval_shape(function, *unsharded)
+    return jax.shard_map(
+        _on_share(lambda *shares: function(*varying_like(shares, shares)), results, split),
+        mesh=mesh,
+        in_specs=jax.tree.map(split.spec, arrays),
+        out_specs=jax.tree.map(split.spec, results),
+        axis_names=axes,
+    )(*arrays)
+
+
 def _partition(
-    function: Callable[..., list[jax.Array]], mesh: Mesh, operands: Any, results: Any, parts: int
+    function: Callable[..., list[jax.Array]],
+    mesh: Mesh,
+    operands: Any,
+    results: Any,
+    batch_axes: int,
+    parts: int,
 ) -> Any:
     """One device's function, and the shardings that XLA must give its results and operands."""
     query = operands[0]
     if mesh.empty:  # JAX passes none if nothing in the program is placed on it
         mesh, split = Mesh(list(query.sharding.device_set), "devices"), Split((), ())
     else:
-        split = Split(_placed_axes(mesh, query, 0), _placed_axes(mesh, query, 2))
-        split = split.limited(mesh, query.shape[0], parts)
+        *batch, _, heads = (_placed_axes(mesh, query, axis) for axis in range(batch_axes + 2))
+        split = Split(tuple(batch), heads).limited(mesh, query.shape, parts)
     local = _on_share(function, results, split)
     return mesh, local, split.shardings(mesh, results), split.shardings(mesh, tuple(operands))
 
@@ -170,7 +199,7 @@ def _on_share(function: Callable[..., Any], results: Any, split: Split) -> Calla
     """A result with one head is the gradient of a key that head shards share: sum it."""
 
     def finish(share: jax.Array, whole: Any) -> jax.Array:
-        return lax.psum(share, split.heads) if whole.shape[2] == 1 and split.heads else share
+        return lax.psum(share, split.heads) if split.heads and split.shares_heads(whole) else share
 
     return lambda *arrays: jax.tree.map(finish, function(*arrays), results)
 
@@ -185,15 +214,15 @@ def _placed_axes(mesh: Mesh, array: jax.ShapeDtypeStruct, dimension: int) -> Axe
     return tuple(sorted(filter(spans.get, spans), key=lambda name: -spans[name]))
 
 
-def _sharding_rule(operands: list[Any], results: list[Any]) -> dict[str, Any]:
+def _sharding_rule(operands: list[Any], results: list[Any], batch_axes: int) -> dict[str, Any]:
     """For Shardy: batch axes go together, as do head axes of one size. The rest stay whole."""
     whole: list[str] = []
 
     def factor(array: Any, axis: int) -> str:
-        if axis == 0:
-            return "batch"
-        if axis == 2:
-            return f"heads{array.shape[2]}"
+        if axis < batch_axes:
+            return f"batch{axis}"
+        if axis == batch_axes + 1:
+            return f"heads{array.shape[axis]}"
         whole.append(f"whole{len(whole)}")
         return whole[-1]
 

@@ -27,10 +27,12 @@ def shard_count(parallel: ContextParallel | None) -> int:
 
 
 def axis_sizes(parallel: ContextParallel) -> AxisSizes:
-    """The name and size of each axis that splits the sequence."""
+    """The name and size of each axis that splits the sequence, in the mesh's order."""
     shard_count(parallel)  # a clear error if they are not bound
     names = parallel.axis_name if isinstance(parallel.axis_name, tuple) else (parallel.axis_name,)
-    return tuple((name, lax.axis_size(name)) for name in names)
+    places = {name: n for n, name in enumerate(jax.sharding.get_abstract_mesh().axis_names)}
+    ordered = sorted(names, key=lambda name: places.get(name, -1))  # a `vmap` axis has no place
+    return tuple((name, lax.axis_size(name)) for name in ordered)
 
 
 def with_axes(sizes: AxisSizes, function: Callable[[], Any]) -> Any:

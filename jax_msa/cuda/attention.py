@@ -119,8 +119,9 @@ def loss_terms(
             sums, jnp.stack([cross, mass, index_lse]), work.index, 1
         )
 
-    empty = lax.empty((3, plan.rounds, plan.round_spans, plan.span_length), jnp.float32)
-    sums = edges.fold(run, empty, query, key, lse, index_query, index_key)
+    # Not `lax.empty`, whose type has no mesh: under `jax.set_mesh` it could not be updated.
+    zeros = jnp.zeros((3, plan.rounds, plan.round_spans, plan.span_length), jnp.float32)
+    sums = edges.fold(run, zeros, query, key, lse, index_query, index_key)
     cross, mass, index_lse = map(plan.by_token, sums)
     # The kernels' teacher is the sum over the group, and not yet the mean.
     return LossTerms((cross / LOG2_E - mass * math.log(group)) / group, mass / group, index_lse)
