@@ -72,7 +72,8 @@ def sparse_attention(
         a repeat counts once, and a negative, future or out-of-range id is ignored.
       selection_dtype: `jnp.float8_e4m3fn` rounds the index operands to that type, saturating at
         448, to select faster. The loss still uses them unrounded.
-      context_parallel: how the sequence is split, inside `jax.shard_map`.
+      context_parallel: how the sequence is split, inside `jax.shard_map`. Without it, a shard's
+        tokens are taken for the whole sequence.
       deterministic: make the gradients bitwise repeatable. The results always are.
       implementation: `"cuda"` for the kernels, `"xla"` for jnp, or None for the kernels wherever
         they can serve.

@@ -46,6 +46,7 @@ CONFIGURATIONS = (
     Configuration("group16",      jnp.bfloat16, 128, 128, 128,  32,  2, 2,  1,   4),
     Configuration("group4",       jnp.bfloat16, 128, 128, 128,  16,  2, 4,  1,   4),
     Configuration("group1",       jnp.float16,   64,  64,  64,   3,  3, 3,  3,   4),
+    Configuration("group2",       jnp.bfloat16, 128, 128, 128,   4,  2, 2,  1,   4),
     Configuration("group2_top64", jnp.bfloat16,  64,  64,  64,   8,  2, 4,  2,  64),
     Configuration("group3",       jnp.bfloat16,  64, 128, 128,   9,  3, 3,  1,   5,    2,   1),
     Configuration("group6",       jnp.float16,  128, 128, 128,  12,  2, 2,  1,   4),

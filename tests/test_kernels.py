@@ -1,7 +1,6 @@
 """Every kernel compiles for every target, within the chip's limits and without spills. No GPU."""
 
 import functools
-import struct
 import time
 from typing import NamedTuple
 
@@ -18,34 +17,28 @@ pytestmark = pytest.mark.skipif(cache.compiler_version() is None, reason="needs 
 STEP_KERNELS = {"select", "forward", "combine", "teacher", "student", "backward", "index_backward"}
 REGISTERS = 64 * 1024
 SHARED_BYTES = 227 * 1024  # Hopper's limit for a thread block, and Blackwell's.
-FRAME_SIZE, REGISTER_COUNT = 0x11, 0x2F
 
 
 class Compiled(NamedTuple):
     name: str
-    stack_bytes: int
+    spilled_bytes: int
     registers: int
     shared_bytes: int
 
 
-@pytest.fixture
-def compile_for(monkeypatch):
-    """Traces a function for an architecture, and returns the kernels that it launches."""
+@pytest.fixture(params=support.ARCHITECTURES.values())
+def compile_for(request, monkeypatch):
+    """Traces a function for each architecture, and returns the kernels that it launches."""
     compiled, launch = [], ffi.launch
 
     def record(name, cubin, **options):
-        facts = {
-            attribute: struct.unpack("<4xI", value)[0]
-            for attribute, value in elf._records(dict(elf._sections(cubin))[b".nv.info"])
-            if attribute in (FRAME_SIZE, REGISTER_COUNT)
-        }
-        registers = facts[REGISTER_COUNT] * options["threads"]
-        name = name.removeprefix("msa_")
-        compiled.append(Compiled(name, facts[FRAME_SIZE], registers, options["shared_bytes"]))
+        registers, spilled_bytes = elf.resources(cubin)
+        facts = spilled_bytes, registers * options["threads"], options["shared_bytes"]
+        compiled.append(Compiled(name.removeprefix("msa_"), *facts))
         return launch(name, cubin, **options)
 
-    def compile_for(architecture, configuration, function):
-        monkeypatch.setattr(support, "architecture", lambda: architecture)
+    def compile_for(configuration, function):
+        monkeypatch.setattr(support, "architecture", lambda: request.param)
         monkeypatch.setattr(ffi, "launch", record)
         monkeypatch.delenv("JAX_MSA_MATRIX", raising=False)
         jax.clear_caches()
@@ -66,50 +59,41 @@ def step(operation, results=(0, 1), **options):
 
 
 def check_limits(kernels):
-    assert [kernel for kernel in kernels if kernel.stack_bytes] == []
+    assert [kernel for kernel in kernels if kernel.spilled_bytes] == []
     assert max(kernel.registers for kernel in kernels) <= REGISTERS
     assert max(kernel.shared_bytes for kernel in kernels) <= SHARED_BYTES
 
 
-@pytest.mark.parametrize(
-    ("architecture", "configuration"),
-    [
-        *((a, c) for a in ("sm_90a", "sm_100a") for c in (M3, SMALL, *CONFIGURATIONS[2:])),
-        ("sm_103a", M3),
-    ],
-    ids=lambda value: getattr(value, "name", value),
-)
-def test_training_steps_compile_in_a_minute(compile_for, architecture, configuration):
+@pytest.mark.parametrize("configuration", [M3, SMALL, *CONFIGURATIONS[2:]])
+def test_training_steps_compile_in_a_minute(compile_for, configuration):
     sparse = step(jax_msa.sparse_attention, **configuration.selection)
     warmup = step(jax_msa.warmup_attention)
     began = time.process_time()
-    kernels = compile_for(architecture, configuration, lambda *x: (sparse(*x), warmup(*x)))
+    kernels = compile_for(configuration, lambda *x: (sparse(*x), warmup(*x)))
     assert time.process_time() - began < 60
     assert {kernel.name for kernel in kernels} == STEP_KERNELS | {"dense_forward"}
     check_limits(kernels)
 
 
-@pytest.mark.parametrize("architecture", ["sm_90a", "sm_100a"])
-@pytest.mark.parametrize("configuration", [M3, BY_NAME["group6"]], ids=lambda c: c.name)
-def test_options_compile(compile_for, architecture, configuration):
+@pytest.mark.parametrize("configuration", [M3, BY_NAME["group6"]])
+def test_options_compile(compile_for, configuration):
     sparse = functools.partial(step, jax_msa.sparse_attention, **configuration.selection)
     steps = [
         sparse(deterministic=True),
         sparse(results=[0]),
         sparse(selection_dtype=jnp.float8_e4m3fn),
     ]
-    check_limits(compile_for(architecture, configuration, lambda *x: [f(*x) for f in steps]))
+    check_limits(compile_for(configuration, lambda *x: [f(*x) for f in steps]))
 
 
-@pytest.mark.parametrize("architecture", ["sm_90a", "sm_100a"])
-def test_selection_compiles_at_the_longest_list_of_each_tile(compile_for, architecture):
+def test_selection_compiles_at_the_longest_list_of_each_tile(compile_for):
     def select(*operands):
         return [
             jax_msa.select_blocks(*operands[3:], top_k_blocks=count, implementation="cuda")
             for count in (17, 33, 64)
         ]
 
-    check_limits(compile_for(architecture, M3, select))
+    check_limits(compile_for(M3, select))
 
 
 def test_a_matrix_instruction_that_the_target_lacks_is_refused(monkeypatch):

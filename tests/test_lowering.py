@@ -5,6 +5,7 @@ import contextlib
 import importlib.util
 import re
 
+import cases
 import jax
 import jax.numpy as jnp
 import pytest
@@ -13,6 +14,7 @@ from jax.sharding import AxisType
 from programs import (
     KERNELS,
     context_parallel,
+    equations,
     forward,
     jit,
     make_mesh,
@@ -91,6 +93,16 @@ def test_vmap_launches_each_kernel_once_for_all_rows():
         return jax.vmap(lambda query: function(case.replace(query=query)))(queries)
 
     assert launches(lower(mapped)) == ONCE
+
+
+def test_warm_up_holds_no_array_larger_than_the_query_at_a_million_tokens():
+    """A list of all its edges would take 128 GiB."""
+    shapes = GROUP4.shapes(1, 2**20, 2**20)
+    arrays = [jax.ShapeDtypeStruct(shape, GROUP4.dtype) for shape in (*shapes, shapes[0])]
+    case = cases.Case(GROUP4, *arrays, jax.ShapeDtypeStruct((1, 2**20), jnp.float32))
+    program = jax.make_jaxpr(step(forward("warmup", "cuda")))(case)
+    largest = max(each.aval.size for eqn in equations(program.jaxpr) for each in eqn.outvars)
+    assert largest == case.query.size
 
 
 def test_an_export_holds_the_kernels():

@@ -83,7 +83,9 @@ def compare(program: Program) -> Iterator[Comparison]:
     reference = dataclasses.replace(program, shape=exact_shape, implementation="xla")
     widened = jax.tree.map(lambda array: array.astype(jnp.float32), (operands, cotangents))
     with jax.default_matmul_precision("highest"):
-        expected = _by_name(*compiled(reference)(*widened, given))
+        # Autotuning its many products would take minutes, for a program that runs once.
+        run = reference.trace().lower().compile({"xla_gpu_autotune_level": 0})
+    expected = _by_name(*run(*widened, given))
 
     limit = _ROUNDINGS * float(jnp.finfo(program.shape.dtype).eps)
     for name, values in expected.items():

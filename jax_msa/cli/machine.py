@@ -30,5 +30,4 @@ def gpu_obstacle() -> str | None:
 
 def kernel_build() -> str:
     """The kernels' target and matrix instruction, as "sm_90a, wgmma". There must be a target."""
-    architecture = str(support.architecture())
-    return f"{architecture}, {support.matrix_instruction(architecture)}"
+    return ", ".join(support.target())

@@ -1,11 +1,13 @@
-"""Reads a kernel's signature from its cubin, so that a wrong launch fails without a GPU."""
+"""Reads a kernel's signature and resources from its cubin, which needs no GPU."""
 
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
 _SIZED_RECORD = 0x04  # EIFMT_SVAL; a record of any other format has its value in its header
+_FRAME_SIZE = 0x11  # EIATTR_FRAME_SIZE
 _PARAMETER = 0x17  # EIATTR_KPARAM_INFO
+_REGISTER_COUNT = 0x2F  # EIATTR_REGCOUNT
 _CUDA_VERSION = 0x37  # EIATTR_CUDA_API_VERSION
 
 
@@ -14,6 +16,13 @@ class Signature(NamedTuple):
 
     parameter_bytes: tuple[int, ...]
     cuda_version: int  # of the compiler, as the driver counts: 12090 for 12.9
+
+
+class Resources(NamedTuple):
+    """What each thread of a kernel takes."""
+
+    registers: int
+    spilled_bytes: int
 
 
 def signature(cubin: bytes) -> Signature:
@@ -30,6 +39,14 @@ def signature(cubin: bytes) -> Signature:
             major, minor = divmod(int.from_bytes(value, "little"), 10)
             cuda_version = 1000 * major + 10 * minor
     return Signature(tuple(size for _, size in sorted(sizes.items())), cuda_version)
+
+
+def resources(cubin: bytes) -> Resources:
+    """The resources of the cubin's only kernel."""
+    records = dict(_records(dict(_sections(cubin))[b".nv.info"]))
+    return Resources(
+        *(struct.unpack("<4xI", records[each])[0] for each in (_REGISTER_COUNT, _FRAME_SIZE))
+    )
 
 
 def _sections(cubin: bytes) -> Iterator[tuple[bytes, bytes]]:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jax_msa.cuda import cache, ffi, support
+from jax_msa.cuda import cache, elf, ffi, support
 
 PANEL_BYTES = 128
 _PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3"}
@@ -108,7 +108,10 @@ class Kernel:
         def build() -> bytes:
             from jax_msa.kernels.compiler import compile_kernel
 
-            cubin, *geometry = compile_kernel(self.name, options, signature, architecture)
+            attempt = functools.partial(compile_kernel, self.name, options, signature, architecture)
+            cubin, *geometry = attempt()
+            if elf.resources(cubin).spilled_bytes:
+                cubin, *geometry = attempt(frugal=True)
             return bytes(cubin) + _GEOMETRY.pack(*geometry)
 
         identity = repr((self.name, options, signature, architecture, _source_hash()))

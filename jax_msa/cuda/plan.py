@@ -17,6 +17,8 @@ STEP_ROWS = 64
 """The query rows that a kernel multiplies at once."""
 ROUND_BYTES = 2 << 30
 """The slots of a round."""
+MOST_ROUND_SPANS = 65535
+"""A grid's second axis ends there."""
 CACHED_QUERY_BYTES = 16 << 20
 """A span's queries should stay in the L2 cache, since each is read once for each of its edges."""
 LEAST_SHARE_STEPS = 4
@@ -88,9 +90,7 @@ class Plan:
 
     @property
     def rounds(self) -> int:
-        most = min(
-            max(1, ROUND_BYTES // self.span_bytes), 65535
-        )  # A grid's second axis ends there.
+        most = min(max(1, ROUND_BYTES // self.span_bytes), MOST_ROUND_SPANS)
         return -(-self.spans // most)
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cutlass import Int32
 
-from jax_msa.kernels.matrix import INSTRUCTIONS, Matrix
+from jax_msa.kernels.matrix import Matrix, MmaSync, Wgmma
 from jax_msa.kernels.memory import SharedMemory
 from jax_msa.kernels.pipeline import specialize
 from jax_msa.kernels.producer import Producer
@@ -19,10 +19,14 @@ class Kernel:
 
     instruction: str
     dtype: str
+    frugal: bool
+    """Set where the usual build spills registers."""
 
     @property
     def matrix(self) -> Matrix:
-        return INSTRUCTIONS[self.instruction](self.dtype)
+        if self.instruction == "wgmma":
+            return Wgmma(self.dtype)
+        return MmaSync(self.dtype, keep_apart=self.frugal)
 
     @property
     def threads(self) -> int:

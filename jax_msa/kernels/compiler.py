@@ -47,13 +47,16 @@ def compile_kernel(
     options: Mapping[str, Any],
     parameters: Sequence[tuple[str, str, int]],
     architecture: str,
+    *,
+    frugal: bool = False,
 ) -> tuple[bytes, int, int]:
     """Returns the cubin, its threads and its bytes of shared memory.
 
     A parameter is a name, a kind and the size of an array's elements. Those whose names start with
-    `work.` make up the kernel's work list.
+    `work.` make up the kernel's work list. A `frugal` build does the same work in the same order,
+    with less reordering by ptxas, and so in fewer registers.
     """
-    kernel = KERNELS[name](**options)
+    kernel = KERNELS[name](**options, frugal=frugal)
     shared_bytes = 0
 
     def entry(*values: Any) -> None:
@@ -80,8 +83,10 @@ def compile_kernel(
         device(*values).launch(grid=grid, block=(kernel.threads, 1, 1), min_blocks_per_mp=1)
 
     with tempfile.TemporaryDirectory() as folder:
-        flags = shlex.join(["--gpu-arch", architecture, "--keep-cubin", "--dump-dir", folder])
-        cubin = cute.compile(host, Int64(0), options=flags).__cubin__
+        flags = ["--gpu-arch", architecture, "--keep-cubin", "--dump-dir", folder]
+        if frugal:
+            flags.append("--ptxas-options=--register-usage-level=0")
+        cubin = cute.compile(host, Int64(0), options=shlex.join(flags)).__cubin__
     return bytes(cubin), kernel.threads, shared_bytes
 
 

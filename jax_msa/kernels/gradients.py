@@ -99,9 +99,8 @@ class QueryGradient:
         kernel = self._kernel
 
         def multiply() -> None:
-            if (
-                self._consumers == 1
-            ):  # With no branch here, the product would start early and spill.
+            # A lone consumer has no branch here, so the product would start early and spill.
+            if self._consumers == 1:
                 ptx.settle([])
             meet(1 + step.stage, self._consumers)
             sums = kernel.matrix.start(self._pools.copy(step.stage).T, step.keys[0])

@@ -4,7 +4,7 @@
 registers; `right` is a tile. Only 16-bit tiles may be contracted along their stored rows.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -14,7 +14,7 @@ from jax_msa.kernels import fragments
 from jax_msa.kernels.flow import Registers
 from jax_msa.kernels.fragments import STEP_BYTES
 from jax_msa.kernels.memory import PANEL_BYTES, Tile
-from jax_msa.kernels.ptx import asm, vector
+from jax_msa.kernels.ptx import asm, settle, vector
 
 Left = Tile | Sequence[Int32]
 
@@ -93,6 +93,8 @@ class MmaSync:
     """The warp-wide instruction that Blackwell shares with Hopper, fed by `ldmatrix`."""
 
     dtype: str
+    keep_apart: bool
+    """Stops ptxas from weaving what follows a product into it, which takes registers."""
 
     def start(self, left: Left, right: Tile, into: Registers | None = None) -> Registers:
         columns, steps = _extents(right)
@@ -116,11 +118,10 @@ class MmaSync:
                 for half in range(min(2, (columns - column) // 8)):
                     own = slice(column // 2 + 4 * half, column // 2 + 4 * half + 4)
                     sums[own] = asm(text, inputs=[*a, *b[2 * half :][:2]], updated=sums[own])
+        if self.keep_apart:
+            settle([])
         into.assign(sums)
         return into
 
     def finish(self, *results: Registers, pending: int = 0) -> None:
         """The instruction is synchronous."""
-
-
-INSTRUCTIONS: dict[str, Callable[[str], Matrix]] = {"wgmma": Wgmma, "mma_sync": MmaSync}

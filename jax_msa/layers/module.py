@@ -137,6 +137,7 @@ class SparseAttention(LayerOptions, nnx.Module):
             block_indices: `[B, T, Hi, K]`, another layer's selection, to use in place of its own.
             return_block_indices: Return the selection as a third result; `None` unless sparse.
             context_parallel: Inside `jax.shard_map`, how the tokens are split over devices.
+                Without it, a shard's tokens are taken for the whole sequence.
             decode: Append `x` to the cache and attend over that; overrides the attribute. A token
                 that does not fit in the cache has NaN for its output.
             lengths: `[B]`. When decoding, how many tokens of each row come before its padding.
