@@ -118,14 +118,14 @@ def test_an_export_holds_the_kernels():
 
 @pytest.mark.parametrize("operation", ["sparse", "warmup"])
 @pytest.mark.parametrize("axis", [None, "data"])
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("set_mesh", [False, True])
 @pytest.mark.parametrize("round_bytes", [plan.ROUND_BYTES, 1], ids=["one_round", "many_rounds"])
-def test_the_kernels_lower_under_set_mesh(monkeypatch, operation, axis, kind, round_bytes):
+def test_the_kernels_lower_on_an_explicit_mesh(monkeypatch, operation, axis, set_mesh, round_bytes):
     monkeypatch.setattr(plan, "ROUND_BYTES", round_bytes)
     jax.clear_caches()
-    mesh = make_mesh(kind, data=1 if kind == AxisType.Auto else 2)  # or else the rule hides them
+    mesh = make_mesh(AxisType.Explicit, data=2, spare=2)
     case = place(CASE, mesh, specs_of(CASE, axis))
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(mesh) if set_mesh else contextlib.nullcontext():
         counts = launches(lower(step(forward(operation, "cuda")), case))
     jax.clear_caches()
     assert counts["loss_terms"] == counts["gradients"] == 1

@@ -100,6 +100,15 @@ def test_auto_axes_inside_a_shard_map(data, heads):
     assert used <= {"all-reduce"}
 
 
+def test_explicit_axes_that_auto_axes_lets_go():
+    mesh = make_mesh(AxisType.Explicit, data=2)
+    function = jax.sharding.auto_axes(forward(), out_sharding=jax.P("data"))
+    with jax.set_mesh(mesh):
+        results, used = run(function, place(CASE, mesh, specs_of(CASE, "data")))
+    assert_same(results, {name: expected()[name] for name in results})
+    assert not used
+
+
 @KINDS
 def test_a_mesh_on_which_nothing_is_placed(kind):
     with jax.set_mesh(make_mesh(kind, data=2)):

@@ -29,10 +29,6 @@ class Split(NamedTuple):
     batch: tuple[Axes, ...]
     heads: Axes
 
-    @property
-    def axes(self) -> set[Any]:
-        return set(self.heads).union(*self.batch)
-
     def shares_heads(self, array: Any) -> bool:
         """Whether all head shards hold the same part: there is a single head, or none."""
         return array.shape[len(self.batch) + 1 :][:1] in ((), (1,))
@@ -91,6 +87,17 @@ def sharded_like(array: jax.Array, query: jax.Array) -> jax.Array:
     return jax.reshard(array, _typed_split(query).shardings(mesh, array))
 
 
+def with_replicated_results(function: Callable[[Any], Any], arrays: Any) -> Any:
+    """`function(arrays)`, where XLA and not the types decides how explicit axes split the work."""
+    mesh = _mesh_of(arrays)
+    if not mesh.explicit_axes:
+        return function(arrays)
+    replicated = NamedSharding(mesh, PartitionSpec())
+    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=replicated)(
+        arrays
+    )
+
+
 def _refuse_sharded_sequence(mesh: AbstractMesh, operands: Operands) -> None:
     for name, array in operands._asdict().items():
         if array is not None and any(mesh.shape[axis] > 1 for axis in _typed_axes(array, 1)):
@@ -116,14 +123,18 @@ def on_explicit_mesh(function: Callable[..., Any], batch_axes: int) -> Callable[
     """A primitive that runs on the shares given by the type of its first operand."""
 
     def call(*arrays: Any) -> Any:
+        mesh = _mesh_of(arrays)
+        if not mesh.explicit_axes:
+            return function(*arrays)
         leaves = jax.tree.leaves(arrays)
         # After `vmap`, only the operands that it mapped have its mesh axes.
         batch = (max((_typed_axes(a, axis) for a in leaves), key=len) for axis in range(batch_axes))
-        mesh, split = _mesh_of(arrays), Split(tuple(batch), _typed_axes(leaves[0], batch_axes + 1))
-        if not split.axes:
-            return function(*arrays)
-        arrays = jax.reshard(arrays, split.shardings(mesh, arrays))
-        return _in_shard_map(function, arrays, mesh, split, split.axes)
+        split = Split(tuple(batch), _typed_axes(leaves[0], batch_axes + 1))
+        with jax.sharding.use_abstract_mesh(mesh):  # so that fresh arrays' types have it too
+            if not (axes := sum(split.batch, split.heads)):
+                return function(*arrays)
+            arrays = jax.reshard(arrays, split.shardings(mesh, arrays))
+            return _in_shard_map(function, arrays, mesh, split, axes)
 
     return call
 
@@ -144,7 +155,7 @@ def on_auto_mesh(function: Callable[..., Any], batch_axes: int, parts: int) -> C
         if mesh.manual_axes:
             free = mesh.auto_axes
             split = Split((free,) * batch_axes, free).limited(mesh, leaves[0].shape, parts)
-            return _in_shard_map(function, arrays, mesh, split, set(free))
+            return _in_shard_map(function, arrays, mesh, split, free)
         results, result_structure = jax.tree.flatten(jax.eval_shape(function, *arrays))
 
         def flat(*leaves: jax.Array) -> list[jax.Array]:
@@ -162,7 +173,7 @@ def on_auto_mesh(function: Callable[..., Any], batch_axes: int, parts: int) -> C
 
 
 def _in_shard_map(
-    function: Callable[..., Any], arrays: Any, mesh: AbstractMesh, split: Split, axes: set[Any]
+    function: Callable[..., Any], arrays: Any, mesh: AbstractMesh, split: Split, axes: Axes
 ) -> Any:
     """The primitive's results. Over those of `axes` that split nothing, the work is repeated."""
     unsharded = jax.tree.map(lambda a: result_like(a.shape, a.dtype, a), arrays)
@@ -172,7 +183,7 @@ def _in_shard_map(
         mesh=mesh,
         in_specs=jax.tree.map(split.spec, arrays),
         out_specs=jax.tree.map(split.spec, results),
-        axis_names=axes,
+        axis_names=set(axes),
     )(*arrays)
 
 
@@ -191,7 +202,12 @@ def _partition(
     else:
         *batch, _, heads = (_placed_axes(mesh, query, axis) for axis in range(batch_axes + 2))
         split = Split(tuple(batch), heads).limited(mesh, query.shape, parts)
-    local = _on_share(function, results, split)
+
+    def local(*shares: jax.Array) -> Any:
+        # This is traced while compiling, outside any `auto_axes` that the call was made in.
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            return _on_share(function, results, split)(*shares)
+
     return mesh, local, split.shardings(mesh, results), split.shardings(mesh, tuple(operands))
 
 

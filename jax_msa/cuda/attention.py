@@ -119,7 +119,7 @@ def loss_terms(
             sums, jnp.stack([cross, mass, index_lse]), work.index, 1
         )
 
-    # Not `lax.empty`, whose type has no mesh: under `jax.set_mesh` it could not be updated.
+    # Not `lax.empty`, whose type has no mesh: on an explicit one it could not be updated.
     zeros = jnp.zeros((3, plan.rounds, plan.round_spans, plan.span_length), jnp.float32)
     sums = edges.fold(run, zeros, query, key, lse, index_query, index_key)
     cross, mass, index_lse = map(plan.by_token, sums)
