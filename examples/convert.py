@@ -93,7 +93,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise data.InputError("--output must differ from the --model folder")
     command_line.make_folder(output)
     corpus, held_out_corpus = data.split(
-        [np.array(tokenizer.encode(document).ids, np.int32) for document in documents]
+        [pretrained.encode(tokenizer, document, model) for document in documents]
     )
     rng = np.random.default_rng(0)
     held_out = [held_out_corpus.sample(rng, 1, length) for _ in range(arguments.held_out)]
@@ -105,7 +105,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     results, curves = {}, {}
 
     def report(name: str, metrics: steps.Metrics) -> None:
-        results[name] = {"perplexity": math.exp(metrics.pop("loss")), **metrics}
+        if not math.isfinite(perplexity := float(np.exp(metrics.pop("loss")))):
+            raise data.InputError(
+                f"the perplexity is {perplexity} for {name!r}; check the weights and the rates"
+            )
+        results[name] = {"perplexity": perplexity, **metrics}
         print(f"{name:<24}{steps.describe(results[name])}", flush=True)
 
     report("dense", steps.evaluate_dense(model, held_out))

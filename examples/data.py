@@ -115,8 +115,13 @@ def _encoding(content: bytes) -> str:
 
 
 def _files(folder: Path, skipped_folders: Sequence[str] = ()) -> Iterator[Path]:
-    """Regular files, leaving out hidden ones such as `.git`."""
-    for parent, folders, names in os.walk(folder):
+    """Regular files, leaving out hidden ones such as `.git`. Each folder is read once."""
+    visited = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (place := os.path.realpath(parent)) in visited:
+            folders.clear()
+            continue
+        visited.add(place)
         folders[:] = sorted(f for f in folders if f[0] != "." and f not in skipped_folders)
         paths = (Path(parent, name) for name in sorted(names) if name[0] != ".")
         yield from filter(Path.is_file, paths)

@@ -14,6 +14,7 @@ from flax import nnx
 import command_line
 import pretrained
 from data import InputError
+from jax_msa.core.options import MAX_LENGTH
 from model import Decoder
 
 State = nnx.State[Any, Any]
@@ -61,9 +62,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     model = pretrained.restore(arguments.model)
     tokenizer = pretrained.load_tokenizer(arguments.model)
-    prompts = [tokenizer.encode(prompt).ids for prompt in arguments.prompts]
+    prompts = [pretrained.encode(tokenizer, text, model).tolist() for text in arguments.prompts]
     if not all(prompts):
         raise InputError("a prompt must hold at least one token")
+    if max(map(len, prompts)) + arguments.tokens > MAX_LENGTH:
+        raise InputError(f"a prompt and --tokens may come to {MAX_LENGTH:,} tokens at most")
     for prompt, row in zip(prompts, generate(model, prompts, arguments.tokens), strict=True):
         print(tokenizer.decode([*prompt, *row.tolist()]), end="\n\n")
 

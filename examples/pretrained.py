@@ -33,6 +33,8 @@ def locate(source: str) -> Path:
     """The folder that `source` names, or else a download of that model from the hub."""
     if Path(source).is_dir():
         return Path(source)
+    if Path(source).exists():
+        raise InputError(f"{source!r} is a file; give the folder that holds the model")
     files = ["config.json", "tokenizer.json", "model*.safetensors", "model.safetensors.index.json"]
     try:
         return Path(huggingface_hub.snapshot_download(source, allow_patterns=files))
@@ -45,11 +47,27 @@ def locate(source: str) -> Path:
 def load_tokenizer(folder: Path) -> Any:
     """An object with `encode(text).ids` and `decode(ids)`."""
     try:
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        # A saved truncation or padding would cut or stuff whole documents.
+        whole = _read_json(folder / "tokenizer.json") | {"truncation": None, "padding": None}
+        tokenizer = Tokenizer.from_str(json.dumps(whole))
         # From tokenizers 1.0 on, only a compiled tokenizer encodes.
         return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    except InputError:
+        raise
     except Exception as error:  # The library raises nothing more specific.
         raise InputError(f"cannot read {folder / 'tokenizer.json'}: {error}") from error
+
+
+def encode(tokenizer: Any, text: str, model: Decoder) -> np.ndarray:
+    """The text's tokens, each of which the model has an embedding for."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{text!r} is not valid UTF-8") from None
+    tokens, known = np.array(tokenizer.encode(text).ids, np.int32), model.embedding.num_embeddings
+    if tokens.max(initial=0) >= known:
+        raise InputError(f"the tokenizer gives token {tokens.max()}, and the model has {known}")
+    return tokens
 
 
 def load_dense(
@@ -66,6 +84,8 @@ def load_dense(
     for name in ("num_hidden_layers", "intermediate_size", "vocab_size"):
         if not config.get(name):
             raise InputError(f"config lacks {name!r}")
+    if "quantization_config" in config:
+        raise InputError("config has a quantization_config; dequantise the model first")
     weights = _read_weights(folder)
     layers = _take_attention(config, weights, nnx.Rngs(seed), options)
     attention = as_keywords(layers[0])
@@ -124,14 +144,20 @@ def save(folder: Path, model: Decoder, config: ModelConfig, tokenizer_folder: Pa
 
 def restore(folder: Path) -> Decoder:
     """The model that `save` wrote, on the default device."""
-    model = _abstract(ModelConfig(**_read_json(folder / "model.json")))
+    try:
+        model = _abstract(ModelConfig(**_read_json(folder / "model.json")))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{folder / 'model.json'} describes no model: {error}") from error
     here = jnp.zeros(()).sharding
     shapes = jax.tree.map(
         lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=here),
         nnx.to_pure_dict(nnx.state(model)),
     )
     with ocp.StandardCheckpointer() as checkpointer:
-        nnx.update(model, checkpointer.restore(folder.absolute() / "parameters", shapes))
+        try:
+            nnx.update(model, checkpointer.restore(folder.absolute() / "parameters", shapes))
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot read {folder / 'parameters'}: {error}") from error
     return model
 
 
@@ -168,6 +194,7 @@ def _read_weights(folder: Path) -> dict[str, np.ndarray]:
     for name in sorted(set(names)):
         try:
             weights |= safetensors.numpy.load_file(folder / name)
-        except (OSError, safetensors.SafetensorError) as error:
+        # A dtype that NumPy lacks, such as FP8, gives one of the last two.
+        except (OSError, safetensors.SafetensorError, AttributeError, TypeError) as error:
             raise InputError(f"cannot read {folder / name}: {error}") from error
     return weights

@@ -42,6 +42,15 @@ def test_a_folder_gives_a_document_for_each_text_file(tmp_path, capsys):
     assert "Skipped 1 file(s), such as 'image.png' (not text)" in capsys.readouterr().err
 
 
+def test_linked_folders_are_read_once(tmp_path):
+    for name in ("given", "elsewhere"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "elsewhere/a.txt").write_text("one")
+    for link, target in [("link", "elsewhere"), ("again", "elsewhere"), ("loop", "given")]:
+        (tmp_path / "given" / link).symlink_to(tmp_path / target)
+    assert data.read_documents(tmp_path / "given") == ["one"]
+
+
 def test_too_little_text_is_named(tmp_path):
     with pytest.raises(data.InputError, match="found no text in"):
         data.read_documents(tmp_path)

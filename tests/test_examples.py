@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -143,6 +144,7 @@ def test_generation_matches_the_full_pass_token_for_token(tmp_path):
         ({"model_type": "gpt2"}, {}, "model_type .* 'gpt2'"),
         ({"hidden_act": "gelu"}, {}, "hidden_act"),
         ({"rope_scaling": {"rope_type": "llama3"}}, {}, "rope_scaling"),
+        ({"quantization_config": {"quant_method": "fp8"}}, {}, "quantization_config"),
         ({"tie_word_embeddings": False}, {}, "lacks 'lm_head.weight'"),
         ({}, {"layers.1.self_attn.k_proj": None}, "layer 1: weights lacks 'k_proj.weight'"),
         ({}, {"layers.0.mlp.up_proj": (24, 8)}, r"up_proj.weight' must be \[24, 16\]"),
@@ -160,3 +162,46 @@ def test_a_truncated_file_is_named(name, tmp_path):
     path.write_bytes(path.read_bytes()[:50])
     with pytest.raises(data.InputError, match=f"cannot read .*{name}"):
         convert.main([f"--model={path.parent}", f"--data={SOURCES}", f"--output={tmp_path}"])
+
+
+def test_a_file_is_not_taken_for_a_hub_name(tmp_path):
+    with pytest.raises(data.InputError, match="is a file"):
+        pretrained.locate(str(write_checkpoint(tmp_path) / "model.safetensors"))
+
+
+def test_a_saved_truncation_or_padding_is_ignored(tmp_path):
+    path = write_checkpoint(tmp_path) / "tokenizer.json"
+    truncation = {"max_length": 4, "stride": 0, "strategy": "LongestFirst", "direction": "Right"}
+    padding = {"strategy": {"Fixed": 20}, "direction": "Right", "pad_token": "a"}
+    saved = {"truncation": truncation, "padding": padding | {"pad_id": 97, "pad_type_id": 0}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | saved))
+    assert pretrained.load_tokenizer(tmp_path).encode("import").ids == list(b"import")
+
+
+def test_tokens_that_the_model_lacks_are_refused(tmp_path):
+    source = write_checkpoint(tmp_path, LLAMA | {"vocab_size": 100}, embed_tokens=(100, 16))
+    with pytest.raises(data.InputError, match=r"gives token 1\d\d, and the model has 100"):
+        convert.main([f"--model={source}", f"--data={SOURCES}", f"--output={tmp_path / 'new'}"])
+
+
+def test_a_model_that_gives_nan_is_not_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr(convert.steps, "evaluate_dense", lambda *_: {"loss": np.nan})
+    source, output = write_checkpoint(tmp_path / "dense"), tmp_path / "converted"
+    with pytest.raises(data.InputError, match="perplexity is nan for 'dense'"):
+        convert.main([f"--model={source}", f"--data={SOURCES}", f"--output={output}"])
+    assert not any(output.iterdir())
+
+
+def test_generation_names_what_it_cannot_use(tmp_path):
+    def fails_with(message, *arguments):
+        with pytest.raises(data.InputError, match=message):
+            generate.main([str(tmp_path), *arguments])
+
+    source = write_checkpoint(tmp_path / "dense")
+    pretrained.save(tmp_path, *pretrained.load_dense(source), source)
+    fails_with("not valid UTF-8", "a\udcff")
+    fails_with("16,777,216 tokens at most", "a", f"--tokens={2**24}")
+    shutil.rmtree(tmp_path / "parameters")
+    fails_with("cannot read .*parameters", "a")
+    (tmp_path / "model.json").write_text("{}")
+    fails_with("model.json describes no model", "a")
