@@ -1,11 +1,13 @@
 """The Linen twin of `jax_msa.attention.SparseAttention`."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, Self
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
@@ -43,17 +45,27 @@ class SparseAttention(nn.Module, LayerOptions):
     sinks_init: nn.initializers.Initializer = nn.initializers.zeros
 
     def __post_init__(self) -> None:
-        complete(self)
+        _completed(self)  # refuses bad options at once
         super().__post_init__()
 
     @classmethod
     def from_transformers(
         cls, config: Mapping[str, Any], weights: Mapping[str, ArrayLike], **options: Any
     ) -> tuple[Self, dict[str, Any]]:
-        """The module and its variables, for the arguments of the NNX layer's method."""
+        """The module and its variables, for the arguments of the NNX layer's method.
+
+        Initialisers are Linen's, and the variables are boxed as `init` would box them.
+        """
+        inits = {name: each for name, each in options.items() if name.endswith("_init") and each}
+        options |= {name: functools.partial(_unboxed, each) for name, each in inits.items()}
         layer = layers.SparseAttention.from_transformers(config, weights, **options)
-        module = cls(in_features=layer.in_features, **as_keywords(layer))
-        return module, {"params": nnx.to_pure_dict(nnx.state(layer, nnx.Param))}
+        module = cls(in_features=layer.in_features, **as_keywords(layer), **inits)
+
+        init = module.clone(implementation="xla", decode=False).init  # needs no kernel or cache
+        x = jnp.zeros((1, 1, layer.in_features))
+        boxes = jax.eval_shape(functools.partial(init, mode="dense"), jax.random.key(0), x)
+        loaded = {"params": nnx.to_pure_dict(nnx.state(layer, nnx.Param))}
+        return module, jax.tree.unflatten(jax.tree.structure(boxes), jax.tree.leaves(loaded))
 
     def __call__(
         self,
@@ -71,7 +83,7 @@ class SparseAttention(nn.Module, LayerOptions):
         """Attend over `x`, `[B, T, features]`, and return the output and the index loss."""
         parts, sinks = self._parts(x)
         result = computation.attend(
-            self,
+            _completed(self),
             parts,
             x,
             sinks=sinks,
@@ -98,14 +110,16 @@ class SparseAttention(nn.Module, LayerOptions):
         samples: int = 64,
     ) -> Recall:
         """How well the index branch selects on `x`; see `measure_recall`."""
-        return computation.recall(self, self._parts(x)[0], x, positions, segment_ids, samples)
+        parts, _ = self._parts(x)
+        return computation.recall(_completed(self), parts, x, positions, segment_ids, samples)
 
     @nn.compact
     def _parts(self, x: jax.Array) -> tuple[computation.Parts, jax.Array | None]:
         computation.check_input(x, self.in_features)
         kernel_inits = {"out": self.out_kernel_init, "index_key": self.index_key_kernel_init}
+        options = _completed(self)
         parts: dict[str, Any] = {}
-        for name, (_, features) in projection_shapes(self, x.shape[-1]).items():
+        for name, (_, features) in projection_shapes(options, x.shape[-1]).items():
             parts[name] = nn.Dense(
                 features,
                 use_bias=has_bias(self, name),
@@ -115,7 +129,7 @@ class SparseAttention(nn.Module, LayerOptions):
                 param_dtype=self.param_dtype,
                 name=name,
             )
-        for name in norm_sizes(self):
+        for name in norm_sizes(options):
             parts[name] = nn.RMSNorm(
                 epsilon=self.norm_epsilon,
                 scale_init=self.scale_init,
@@ -132,6 +146,17 @@ class SparseAttention(nn.Module, LayerOptions):
                 raise ValueError(
                     "decoding needs the 'cache' collection; call init with decode=True"
                 )
-            for name, array in caches.empty(self, x.shape).items():
+            for name, array in caches.empty(_completed(self), x.shape).items():
                 self.put_variable("cache", name, array)
         return {name: self.get_variable("cache", name) for name in caches.names(self)}
+
+
+def _completed(module: LayerOptions) -> LayerOptions:
+    """A copy, since `clone` would take sizes that were filled in for sizes that were given."""
+    options = LayerOptions(**as_keywords(module))
+    complete(options)
+    return options
+
+
+def _unboxed(initializer: nn.initializers.Initializer, *arguments: Any) -> jax.Array:
+    return nn.meta.unbox(initializer(*arguments))

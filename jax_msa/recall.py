@@ -1,5 +1,6 @@
 """How closely the index branch's selection follows the main attention, on sampled queries."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jax_msa import core
 from jax_msa.core.operands import INDEX, MAIN, check
+from jax_msa.core.sharding import with_replicated_results
 
 
 class Recall(NamedTuple):
@@ -55,13 +57,18 @@ def measure_recall(
         implementation="xla",
     )
     given = core.Operands(query, key, key, index_query, index_key, segment_ids=segment_ids)
-    query, key, _, index_query, index_key, *_ = jax.lax.stop_gradient(check(given, MAIN + INDEX))
-    batch, length, _, head_dim = query.shape
-    if key.shape[1] != length:
-        raise ValueError(f"query must have key's {key.shape[1]} tokens, but got {length}")
+    given = jax.lax.stop_gradient(check(given, MAIN + INDEX))
+    if (keys := given.key.shape[1]) != (length := given.query.shape[1]):
+        raise ValueError(f"query must have key's {keys} tokens, but got {length}")
     if not isinstance(samples, int) or samples < 1:
         raise ValueError(f"samples must be a positive int, but got {samples!r}")
+    return with_replicated_results(functools.partial(_measure, options, samples), given)
 
+
+def _measure(options: core.Options, samples: int, given: core.Operands) -> Recall:
+    query, key, _, index_query, index_key, _, segment_ids, *_ = given
+    batch, _, _, head_dim = query.shape
+    top_k_blocks, block_size = options.top_k_blocks, options.block_size
     positions = core.token_positions(query, segment_ids)
     has_choice = positions >= top_k_blocks * block_size
     rows = jnp.arange(batch)

@@ -1,5 +1,8 @@
 """`from_transformers` on made-up checkpoints. test_transformers.py compares with the library."""
 
+import warnings
+
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -80,7 +83,32 @@ def test_both_namings_of_minimax_give_one_layer(config):
 
 def test_rope_parameters_overrule_rotary_dim_as_in_transformers():
     config = MINIMAX | {"head_dim": 128, "rotary_dim": 64, "rope_parameters": {"rope_theta": 10}}
-    assert read_config(config)["rotary_dim"] == 128
+    with pytest.warns(UserWarning, match="rotary_dim=64 is overruled.* 128 channels"):
+        assert read_config(config)["rotary_dim"] == 128
+    with warnings.catch_warnings(action="error"):
+        assert read_config(config, rotary_dim=64)["index_rotary_dim"] == 64
+
+
+@pytest.mark.parametrize(("model_type", "size"), [("llama", 6), ("qwen3", 128), ("qwen3_moe", 6)])
+def test_the_head_size_defaults_as_in_transformers(model_type, size):
+    assert read_config(LLAMA | {"model_type": model_type, "head_dim": None})["head_dim"] == size
+
+
+def test_stored_frequencies_must_follow_from_the_config():
+    stored = (500 ** -np.array([0, 0.25, 0.5, 0.75])).astype(jnp.bfloat16)
+    layer = SparseAttention.from_transformers(LLAMA, DENSE | {"rotary_emb.inv_freq": stored})
+    assert layer.rope_theta == 500
+    with pytest.raises(ValueError, match=r"inv_freq.*rope_theta=500"):
+        SparseAttention.from_transformers(LLAMA, DENSE | {"rotary_emb.inv_freq": stored / 2})
+
+
+def test_a_weight_that_numpy_cannot_read_is_named():
+    class Tensor:
+        def __array__(self, dtype=None, copy=None):
+            raise TypeError("unsupported type")
+
+    with pytest.raises(TypeError, match=r"k_proj\.weight.*unsupported type.*float\(\)"):
+        SparseAttention.from_transformers(LLAMA, DENSE | {"k_proj.weight": Tensor()})
 
 
 def test_minimax_first_blocks_and_dense_layers():
@@ -126,6 +154,17 @@ def test_linen_loads_the_same_layer():
     layer = SparseAttention.from_transformers(MINIMAX, minimax_weights())
     assert as_keywords(module) == as_keywords(layer)
     assert_close(variables, {"params": parameters(layer)}, 0)
+
+
+def test_linen_keeps_its_initialisers_and_their_partitioning():
+    init = nn.with_partitioning(nn.initializers.lecun_normal(), (None, "model"))
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu")[:2], "model")):
+        module, variables = linen.SparseAttention.from_transformers(LLAMA, DENSE, kernel_init=init)
+    assert module.kernel_init is init
+    for name in ("query", "index_query"):
+        assert nn.get_partition_spec(variables)["params"][name]["kernel"] == P(None, "model")
+        assert variables["params"][name]["kernel"].value.sharding.spec == P(None, "model")
+    assert_close(variables["params"]["query"]["kernel"].value, DENSE["q_proj.weight"].T, 0)
 
 
 @pytest.mark.parametrize(

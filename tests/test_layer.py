@@ -198,7 +198,7 @@ def test_dtypes_follow_flax(dtype, param_dtype, result):
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_initialisers_carry_sharding(axis_type):
+def test_a_layer_with_sharded_parameters_attends_recalls_and_decodes(axis_type):
     def sharded(*spec):
         return nnx.with_partitioning(nnx.initializers.normal(0.2), spec)
 
@@ -216,8 +216,20 @@ def test_initialisers_carry_sharding(axis_type):
         assert layer.index_key.kernel[...].sharding.is_fully_replicated
         assert layer.out.kernel[...].sharding.spec == P("model", None)
         out_sharding = P("data") if axis_type == AxisType.Explicit else None
-        out, loss = call(layer, jax.device_put(X, P("data")), out_sharding=out_sharding)
-    assert_close((np.asarray(out)[1], np.asarray(loss)[1]), reference_layer(layer, X[1]))
+        x = jax.device_put(X, P("data"))
+        out, loss = jax.device_get(call(layer, x, out_sharding=out_sharding))
+        recall = nnx.jit(lambda layer, x: layer.recall(x))
+        figures = jax.device_get(recall(layer, x))
+        layer.init_cache(X.shape)
+        decoded = [
+            jax.device_get(call(layer, part, decode=True, out_sharding=out_sharding)[0])
+            for part in (x[:, :29], x[:, 29:])
+        ]
+    assert_close((out[1], loss[1]), reference_layer(layer, X[1]))
+    assert_close(np.concatenate(decoded, axis=1), out)
+    unsharded = make_layer()
+    nnx.update(unsharded, jax.device_get(parameters(layer)))
+    assert_close(figures, recall(unsharded, X))
 
 
 def test_the_linen_twin_has_the_same_tree_and_results():
@@ -230,6 +242,12 @@ def test_the_linen_twin_has_the_same_tree_and_results():
         jax.jit(lambda variables: twin.apply(variables, X, method="recall"))(variables),
         nnx.jit(lambda layer: layer.recall(X))(layer),
     )
+
+
+def test_a_linen_clone_derives_its_sizes_anew():
+    clone = linen.SparseAttention(**SMALL).clone(head_dim=16)
+    layer = make_layer(head_dim=16)
+    assert_close(jax.jit(clone.apply)({"params": parameters(layer)}, X), call(layer, X))
 
 
 def test_the_linen_twin_scans_with_partitioned_parameters():
@@ -262,6 +280,8 @@ def test_the_linen_twin_scans_with_partitioned_parameters():
         ({"rotary_dim": 3}, ValueError, "rotary_dim must be even"),
         ({"rotary_dim": 10}, ValueError, "at most head_dim=8"),
         ({"rope_theta": 0}, ValueError, "rope_theta"),
+        ({"norm_epsilon": -1}, ValueError, "norm_epsilon"),
+        ({"num_heads": 6, "num_index_heads": 3}, ValueError, "must divide the other"),
         ({"top_k": 4}, TypeError, "top_k"),
     ],
 )

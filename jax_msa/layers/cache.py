@@ -55,8 +55,12 @@ def extend(cache: Cache, heads: Mapping[str, jax.Array], lengths: jax.Array | No
     slots = jnp.where(slots < end[:, None], slots, capacity)
 
     def write(stored: jax.Array, new: jax.Array) -> jax.Array:
+        places = slots
+        if (sharding := jax.typeof(new).sharding).mesh.explicit_axes:  # the cache follows the keys
+            stored = jax.reshard(stored, sharding)
+            places = jax.reshard(slots, sharding.update(spec=jax.P(*sharding.spec[:1])))
         return jax.vmap(lambda row, at, tokens: row.at[at].set(tokens, mode="drop"))(
-            stored, slots, new.astype(stored.dtype)
+            stored, places, new.astype(stored.dtype)
         )
 
     return {"cache_index": end} | {

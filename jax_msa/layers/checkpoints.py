@@ -1,5 +1,6 @@
 """Translate an attention layer of the transformers library into options and parameters."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from jax_msa.layers.options import (
     norm_sizes,
     projection_shapes,
 )
+from jax_msa.layers.rotary import frequencies
 
 Config = Mapping[str, Any]
 
@@ -67,13 +69,17 @@ _PART_NAMES = {
     "index_key_norm": ("indexer.k_norm", "index_k_norm"),
 }
 
+# Older Llama checkpoints store this, though it follows from the config.
+_FREQUENCIES = "rotary_emb.inv_freq"
 
-def read_config(config: Config) -> dict[str, Any]:
-    """The layer's keywords for a `config.json`."""
+
+def read_config(config: Config, /, **overrides: Any) -> dict[str, Any]:
+    """The layer's keywords for a `config.json`, but for `overrides`."""
     family, config = _flatten(config)
     _refuse_unsupported(config)
     features, heads = _require(config, "hidden_size"), _require(config, "num_attention_heads")
-    head_dim = config.get("head_dim", features // heads if family == "llama" else 128)
+    is_derived = family == "llama" or config.get("model_type") == "qwen3_moe"
+    head_dim = config.get("head_dim", features // heads if is_derived else 128)
     options = {
         "in_features": features,
         "num_heads": heads,
@@ -83,16 +89,17 @@ def read_config(config: Config) -> dict[str, Any]:
         "norm_epsilon": config.get("rms_norm_eps", 1e-6),
         "use_bias": config.get("attention_bias", False),
         "rope_theta": float(config.get("rope_theta", _DEFAULT_THETA[family])),
-        "rotary_dim": _rotary_dim(family, config, head_dim),
     }
+    if "rotary_dim" not in overrides:
+        options["rotary_dim"] = _rotary_dim(family, config, head_dim)
     if family == "minimax":
         options |= {
             option: _require(config, on_disk, in_transformers)
             for option, (in_transformers, on_disk) in _INDEX_OPTIONS.items()
         }
         options["init_blocks"] = config.get("sparse_init_block", 0)
-        options["index_rotary_dim"] = options["rotary_dim"]
-    return options
+        options["index_rotary_dim"] = (options | overrides)["rotary_dim"]
+    return options | overrides
 
 
 def read_weights(
@@ -132,6 +139,8 @@ def read_weights(
             scale = take(part, "weight", (size,)).astype(scale_dtype)
             parameters[part, "scale"] = scale + gain_offset
 
+    if _FREQUENCIES in unread:
+        _check_frequencies(unread.pop(_FREQUENCIES), options)
     if unread:
         raise ValueError(f"weights holds {sorted(unread)}, which this layer has no place for")
     return parameters
@@ -187,7 +196,24 @@ def _rotary_dim(family: str, config: Config, head_dim: int) -> int:
         name, channels = "rotary_dim", config.get("rotary_dim", head_dim)
     if family != "minimax" and channels != head_dim:
         raise ValueError(f"config's {name}={config[name]} is not supported for {family}")
+    if config.get("rotary_dim", channels) != channels:
+        warnings.warn(
+            f"config's rotary_dim={config['rotary_dim']} is overruled, as in transformers, by its "
+            f"{name}={config.get(name, 1)}: RoPE turns {int(channels)} channels. "
+            "Pass rotary_dim to choose.",
+            stacklevel=4,
+        )
     return int(channels)
+
+
+def _check_frequencies(stored: ArrayLike, options: LayerOptions) -> None:
+    wanted = frequencies(options.rotary_dim, options.rope_theta)
+    found = _checked(_FREQUENCIES, stored, wanted.shape).astype(np.float64)
+    if not np.allclose(found, wanted, rtol=2**-7, atol=2**-24):  # as 16-bit floats round them
+        raise ValueError(
+            f"weights[{_FREQUENCIES!r}] does not follow from rope_theta={options.rope_theta}; "
+            "scaled RoPE is not supported"
+        )
 
 
 def _require(config: Config, *names: str) -> Any:
@@ -198,7 +224,13 @@ def _require(config: Config, *names: str) -> Any:
 
 
 def _checked(name: str, weight: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
-    array = np.asarray(weight)
+    try:
+        array = np.asarray(weight)
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(
+            f"weights[{name!r}] is not an array that NumPy can read ({error}); "
+            "for a PyTorch tensor, pass tensor.detach().float().cpu()"
+        ) from error
     if array.shape != shape:
         raise ValueError(f"weights[{name!r}] must be {list(shape)}, but got {list(array.shape)}")
     if not jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.itemsize < 2:

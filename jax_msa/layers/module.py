@@ -104,7 +104,7 @@ class SparseAttention(LayerOptions, nnx.Module):
             ValueError: For a weight that is missing, misshapen or unknown, and for a feature of
                 the config that the layer lacks.
         """
-        options = checkpoints.read_config(config) | options
+        options = checkpoints.read_config(config, **options)
         layer = cls(**options, rngs=nnx.Rngs(0) if rngs is None else rngs)
         loaded = checkpoints.read_weights(config, weights, layer, layer.in_features)
         for (part, name), array in loaded.items():

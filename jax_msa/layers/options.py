@@ -15,8 +15,8 @@ INDEX_PARTS = ("index_query", "index_key", "index_query_norm", "index_key_norm")
 def is_index_parameter(path: Iterable[Any], value: Any = None) -> bool:
     """Whether the variable at `path` belongs to an index branch.
 
-    This is an NNX filter, as in `nnx.Optimizer(model, tx, wrt=is_index_parameter)`. It also makes
-    an optax mask of any parameter tree: `jax.tree.map_with_path(is_index_parameter, parameters)`.
+    This is an NNX filter, as in `nnx.Optimizer(model, tx, wrt=is_index_parameter)`. It also labels
+    any parameter tree for `optax.partition`: `jax.tree.map_with_path(is_index_parameter, tree)`.
     """
     return any(getattr(step, "key", getattr(step, "name", step)) in INDEX_PARTS for step in path)
 
@@ -109,12 +109,20 @@ def complete(options: LayerOptions) -> None:
         count, total = getattr(options, part), getattr(options, whole)
         if total % count:
             raise ValueError(f"{part} must divide {whole}={total}, but got {count}")
+    fewer, more = sorted((options.num_kv_heads, options.num_index_heads))
+    if more % fewer:
+        raise ValueError(
+            f"one of num_kv_heads={options.num_kv_heads} and "
+            f"num_index_heads={options.num_index_heads} must divide the other"
+        )
     for part, whole in (("rotary_dim", "head_dim"), ("index_rotary_dim", "index_head_dim")):
         count, total = getattr(options, part), getattr(options, whole)
         if count % 2 or count > total:
             raise ValueError(f"{part} must be even and at most {whole}={total}, but got {count}")
     if not options.rope_theta >= 1:
         raise ValueError(f"rope_theta must be at least 1, but got {options.rope_theta}")
+    if not options.norm_epsilon >= 0:
+        raise ValueError(f"norm_epsilon must be at least 0, but got {options.norm_epsilon}")
     operation_options(options)  # checks the rest
 
 

@@ -21,10 +21,14 @@ def rotate(x: jax.Array, positions: jax.Array, channels: int, theta: float) -> j
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
+def frequencies(channels: int, theta: float) -> np.ndarray:
+    """The radians by which each pair of channels turns from one token to the next."""
+    return theta ** (-np.arange(0, channels, 2) / channels)
+
+
 def _angles(positions: jax.Array, channels: int, theta: float, dtype: np.dtype) -> jax.Array:
     # A float32 product is off by a twentieth of a radian at a million tokens. In fixed point, whole
     # turns overflow away, and the angle between two tokens depends on their distance alone.
-    frequencies = theta ** (-np.arange(0, channels, 2) / channels)
-    steps = np.round(frequencies / (2 * np.pi) * _STEPS_PER_TURN).astype(np.int32)
+    steps = np.round(frequencies(channels, theta) / (2 * np.pi) * _STEPS_PER_TURN).astype(np.int32)
     phases = positions.astype(jnp.int32)[..., None] * steps
     return phases.astype(dtype) * (2 * np.pi / _STEPS_PER_TURN)
