@@ -94,10 +94,12 @@ class MmaSync:
 
     dtype: str
     keep_apart: bool
-    """Stops ptxas from weaving what follows a product into it, which takes registers."""
+    """Stops ptxas from weaving the code around a product into it, which takes registers."""
 
     def start(self, left: Left, right: Tile, into: Registers | None = None) -> Registers:
         columns, steps = _extents(right)
+        if self.keep_apart:
+            settle([])
         if into is None:
             into = Registers(Float32, columns // 2, 0.0)
         sums, loader = list(into), fragments.Loader()
