@@ -88,6 +88,15 @@ def test_a_mesh_with_both_kinds_of_axis():
     assert used == {"all-reduce"}
 
 
+@pytest.mark.parametrize(("heads", "spare"), [(4, 2), (2, 2)])
+def test_auto_axes_take_only_the_groups_that_explicit_ones_leave(heads, spare):
+    case = problem(batch=1)
+    mesh = make_mesh((AxisType.Explicit, AxisType.Auto), heads=heads, spare=spare)
+    with jax.set_mesh(mesh):
+        results = jit(step(forward()))(place(case, mesh, specs_of(case, heads="heads")))
+    assert_same(results, jit(step(forward()))(case))
+
+
 @pytest.mark.parametrize(("data", "heads"), [(2, 2), (3, 1)])
 def test_auto_axes_inside_a_shard_map(data, heads):
     """An axis of 3 divides neither the batch nor the heads, and so repeats the work."""

@@ -10,9 +10,10 @@ import jax
 from jax import lax
 
 from jax_msa import cuda, xla
+from jax_msa.core.auto_mesh import on_auto_mesh
+from jax_msa.core.explicit_mesh import on_explicit_mesh
 from jax_msa.core.operands import Operands
 from jax_msa.core.options import Implementation, Options
-from jax_msa.core.sharding import on_auto_mesh, on_explicit_mesh
 from jax_msa.cuda import support
 from jax_msa.manual_axes import varying_like
 
@@ -38,7 +39,8 @@ class Backend:
             "cuda": bind(cuda),
             None: functools.partial(lax.platform_dependent, cuda=bind(cuda), default=bind(xla)),
         }
-        function = _batched(functions[self.implementation], self.head_parts)
+        head_unit = arrays[0].shape[2] // self.head_parts  # holds for a share of the heads too
+        function = _batched(functions[self.implementation], head_unit)
         return _without_derivatives(function)(*arrays)
 
     top_blocks = functools.partialmethod(_call, "top_blocks")
@@ -91,7 +93,7 @@ def _problem_obstacle(operands: Operands, options: Options) -> str | None:
     )
 
 
-def _batched(function: Callable[..., Any], head_parts: int, axes: int = 1) -> Callable[..., Any]:
+def _batched(function: Callable[..., Any], head_unit: int, axes: int = 1) -> Callable[..., Any]:
     """A primitive of arrays with `axes` batch axes, which meshes may split and `vmap` adds to.
 
     They become one only in a device's share. Earlier, that would cut across the shards.
@@ -102,14 +104,14 @@ def _batched(function: Callable[..., Any], head_parts: int, axes: int = 1) -> Ca
         results = function(*jax.tree.map(lambda array: lax.collapse(array, 0, axes), arrays))
         return jax.tree.map(lambda array: array.reshape(*batch, *array.shape[1:]), results)
 
-    mappable = jax.custom_batching.custom_vmap(on_auto_mesh(folded, axes, head_parts))
+    mappable = jax.custom_batching.custom_vmap(on_auto_mesh(folded, axes, head_unit))
 
     @mappable.def_vmap
     def rule(size: int, mapped: list[Any], *arrays: Any) -> tuple[Any, Any]:
         def spread(array: jax.Array, is_mapped: bool) -> jax.Array:
             return array if is_mapped else lax.broadcast(array, (size,))
 
-        wider = _batched(function, head_parts, axes + 1)
+        wider = _batched(function, head_unit, axes + 1)
         results = wider(*jax.tree.map(spread, list(arrays), mapped))
         return results, jax.tree.map(lambda _: True, results)
 
