@@ -84,7 +84,7 @@ def load_dense(
     for name in ("num_hidden_layers", "intermediate_size", "vocab_size"):
         if not config.get(name):
             raise InputError(f"config lacks {name!r}")
-    if "quantization_config" in config:
+    if config.get("quantization_config") is not None:
         raise InputError("config has a quantization_config; dequantise the model first")
     weights = _read_weights(folder)
     layers = _take_attention(config, weights, nnx.Rngs(seed), options)

@@ -36,6 +36,7 @@ LLAMA = {
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
     "tie_word_embeddings": True,
+    "quantization_config": None,
 }
 LAYER_SHAPES = {
     "input_layernorm": (16,),

@@ -18,6 +18,7 @@ from programs import (
     make_mesh,
     place,
     problem,
+    problem_for,
     specs_of,
     step,
 )
@@ -77,6 +78,15 @@ def test_jit_gathers_nothing(kind, operation, set_mesh):
     assert_same(results, expected(operation))
     assert used == {"all-reduce"}
     assert results["out"].sharding.is_equivalent_to(case.query.sharding, 4)
+
+
+@KINDS
+def test_a_mesh_of_one_device(kind, implementation):
+    case, function = problem_for(implementation), step(forward(implementation=implementation))
+    mesh = make_mesh(kind, data=1)
+    with jax.set_mesh(mesh):
+        results = jit(function)(place(case, mesh, specs_of(case, "data")))
+    assert_same(results, jit(function)(case))
 
 
 def test_a_mesh_with_both_kinds_of_axis():
