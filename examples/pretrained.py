@@ -16,6 +16,7 @@ from tokenizers import Tokenizer
 
 from data import InputError
 from jax_msa import SparseAttention
+from jax_msa.layers.checkpoints import read_config
 from jax_msa.layers.options import as_keywords
 from model import Decoder, ModelConfig
 
@@ -46,14 +47,12 @@ def locate(source: str) -> Path:
 
 def load_tokenizer(folder: Path) -> Any:
     """An object with `encode(text).ids` and `decode(ids)`."""
+    saved = _read_json(folder / "tokenizer.json")
     try:
         # A saved truncation or padding would cut or stuff whole documents.
-        whole = _read_json(folder / "tokenizer.json") | {"truncation": None, "padding": None}
-        tokenizer = Tokenizer.from_str(json.dumps(whole))
+        tokenizer = Tokenizer.from_str(json.dumps(saved | {"truncation": None, "padding": None}))
         # From tokenizers 1.0 on, only a compiled tokenizer encodes.
         return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-    except InputError:
-        raise
     except Exception as error:  # The library raises nothing more specific.
         raise InputError(f"cannot read {folder / 'tokenizer.json'}: {error}") from error
 
@@ -84,8 +83,10 @@ def load_dense(
     for name in ("num_hidden_layers", "intermediate_size", "vocab_size"):
         if not config.get(name):
             raise InputError(f"config lacks {name!r}")
-    if config.get("quantization_config") is not None:
-        raise InputError("config has a quantization_config; dequantise the model first")
+    try:
+        read_config(config, **options)  # refuses what the layer lacks before any weight is read
+    except ValueError as error:
+        raise InputError(str(error)) from error
     weights = _read_weights(folder)
     layers = _take_attention(config, weights, nnx.Rngs(seed), options)
     attention = as_keywords(layers[0])
