@@ -2,14 +2,18 @@
 
 import errno
 import multiprocessing
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import Mock
 
+import jax
+import jax.numpy as jnp
 import pytest
 
-from jax_msa.cuda import cache
+import jax_msa
+from jax_msa.cuda import cache, sources, support
 
 IMAGE = bytes(range(256)) * 4096
 
@@ -52,6 +56,48 @@ def test_other_sources_or_another_compiler_build_anew(fresh_process, change):
     fresh_process()
     assert fresh_process(**change, image=b"new") == (b"new", 1)
     assert fresh_process() == (IMAGE, 0)
+
+
+def forget_sources():
+    sources.digest.cache_clear()
+    sources._import_compiler.cache_clear()
+    jax.clear_caches()
+
+
+@pytest.fixture
+def edit_sources(tmp_path, monkeypatch):
+    """Edits a copy of the kernels' sources, which stands for them."""
+    if cache.compiler_version() is None:
+        pytest.skip("needs CuTeDSL")
+    monkeypatch.setattr(sources, "FOLDER", shutil.copytree(sources.FOLDER, tmp_path / "sources"))
+    monkeypatch.setattr(support, "architecture", lambda: "sm_90a")
+    forget_sources()
+    yield lambda: (sources.FOLDER / "ranking.py").write_text("edited")
+    forget_sources()
+
+
+def trace_selection(count):
+    operand = jax.ShapeDtypeStruct((1, 512, 1, 64), jnp.bfloat16)
+    options = {"top_k_blocks": count, "block_size": 64, "implementation": "cuda"}
+    jax.eval_shape(lambda x: jax_msa.select_blocks(x, x, **options), operand)
+
+
+def test_an_edit_of_the_kernels_sources_builds_anew(edit_sources, folder):
+    trace_selection(2)
+    edit_sources()
+    forget_sources()
+    trace_selection(2)
+    assert len(list(folder.iterdir())) == 2
+
+
+def test_an_edit_in_mid_run_is_not_cached_as_the_old_sources(edit_sources, folder):
+    trace_selection(2)
+    forget_sources()
+    trace_selection(2)  # A hit, which imports nothing.
+    edit_sources()
+    with pytest.raises(RuntimeError, match=r"changed while this process ran.*Restart"):
+        trace_selection(3)
+    assert len(list(folder.iterdir())) == 1
 
 
 def test_a_filled_cache_needs_no_compiler(fresh_process):

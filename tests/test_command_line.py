@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from configurations import GROUP4
 
-from jax_msa.cli import COMMANDS, check, main, programs
-from jax_msa.cuda import cache, support
+from jax_msa.cli import COMMANDS, check, machine, main, programs
+from jax_msa.cuda import cache, ffi, support
 
 needs_compiler = pytest.mark.skipif(not cache.compiler_version(), reason="CuTeDSL is not installed")
 
@@ -110,6 +110,14 @@ def test_check_explains_a_machine_without_a_gpu(tmp_path):
     assert result.returncode == 0, result.stderr
     assert "implementation  xla, because JAX has no NVIDIA GPU" in result.stdout
     assert "nothing to compare" in result.stdout
+
+
+def test_check_names_a_missing_launcher(monkeypatch, capsys):
+    monkeypatch.setattr(machine, "gpu_obstacle", lambda: None)
+    monkeypatch.setattr(check, "_facts", list)
+    monkeypatch.setattr(ffi, "launcher_obstacle", "the launcher cannot be loaded")
+    assert main(["check"]) == 2
+    assert "error: the launcher cannot be loaded" in capsys.readouterr().err
 
 
 @pytest.mark.gpu

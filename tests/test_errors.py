@@ -196,6 +196,21 @@ def test_the_kernels_refuse_counts_past_31_bits(heads, selected, counted):
     assert_refused(jax_msa.block_sparse_attention, arguments, ValueError, phrases)
 
 
+@pytest.mark.usefixtures("hopper")
+def test_the_kernels_refuse_windows_past_31_bits():
+    """Each of many index heads has a table of all the windows of one head of keys."""
+    key = jax.ShapeDtypeStruct((1, 2**24, 1, 64), jnp.bfloat16)
+    arguments = {
+        "query": jax.ShapeDtypeStruct((1, 1, 8192, 64), jnp.bfloat16),
+        "key": key,
+        "value": key,
+        "block_indices": integers(1, 1, 8192, 1),
+        "implementation": "cuda",
+    }
+    phrases = ["windows of keys", "2^31", "Split"]
+    assert_refused(jax_msa.block_sparse_attention, arguments, ValueError, phrases)
+
+
 def test_cuda_without_a_gpu_says_so(monkeypatch):
     monkeypatch.delenv("JAX_MSA_ARCH", raising=False)
     monkeypatch.setattr(support, "nvidia_gpu", lambda: None)

@@ -58,6 +58,12 @@ def step(operation, results=(0, 1), **options):
     return jax.value_and_grad(total, argnums=range(5))
 
 
+def both_steps(configuration):
+    sparse = step(jax_msa.sparse_attention, **configuration.selection)
+    warmup = step(jax_msa.warmup_attention)
+    return lambda *operands: (sparse(*operands), warmup(*operands))
+
+
 def check_limits(kernels):
     assert [kernel for kernel in kernels if kernel.spilled_bytes] == []
     assert max(kernel.registers for kernel in kernels) <= REGISTERS
@@ -65,14 +71,19 @@ def check_limits(kernels):
 
 
 @pytest.mark.parametrize("configuration", [M3, SMALL, *CONFIGURATIONS[2:]])
-def test_training_steps_compile_in_a_minute(compile_for, configuration):
-    sparse = step(jax_msa.sparse_attention, **configuration.selection)
-    warmup = step(jax_msa.warmup_attention)
-    began = time.process_time()
-    kernels = compile_for(configuration, lambda *x: (sparse(*x), warmup(*x)))
-    assert time.process_time() - began < 60
+def test_training_steps_compile(compile_for, configuration):
+    kernels = compile_for(configuration, both_steps(configuration))
     assert {kernel.name for kernel in kernels} == STEP_KERNELS | {"dense_forward"}
     check_limits(kernels)
+
+
+def test_a_cold_compile_takes_under_a_minute(compile_for, monkeypatch, tmp_path):
+    monkeypatch.setenv("JAX_MSA_CACHE_DIR", str(tmp_path))
+    configuration = BY_NAME["group2"]  # Its `backward` is built twice, the second time frugally.
+    began = time.process_time()
+    compile_for(configuration, both_steps(configuration))
+    assert time.process_time() - began < 60
+    assert {path.name.partition("-")[0] for path in tmp_path.iterdir()} > STEP_KERNELS
 
 
 @pytest.mark.parametrize("configuration", [M3, BY_NAME["group6"]])

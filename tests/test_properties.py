@@ -14,26 +14,28 @@ SEEDS = range(4)
 OF_QUERIES = ("query", "index_query", "d_out", "d_loss")
 OF_KEYS = ("key", "value", "index_key")
 KEY_GRADIENTS = tuple(f"d_{name}" for name in OF_KEYS)
-TOKENS = 700
 
 # Blocks of 64 keep short sequences sparse.
 shapes = pytest.mark.parametrize(
-    ("operation", "configuration"),
+    ("operation", "configuration", "tokens"),
     [
-        ("sparse", BY_NAME["group1"]),
-        kernel_variant("sparse", BY_NAME["group7"]),
-        ("warmup", BY_NAME["group1"]),
+        ("sparse", BY_NAME["group1"], 700),
+        kernel_variant("sparse", BY_NAME["group7"], 1028),
+        kernel_variant("sparse", BY_NAME["group3"], 1156),
+        kernel_variant("sparse", GROUP16, 900),
+        ("warmup", BY_NAME["group1"], 700),
+        kernel_variant("warmup", BY_NAME["group6"], 388),
     ],
 )
 
 
-def draw_packed(configuration, seed):
+def draw_packed(configuration, tokens, seed):
     rng = np.random.default_rng(seed)
-    lengths = cases.random_lengths(rng, TOKENS, configuration.block_size)
+    lengths = cases.random_lengths(rng, tokens, configuration.block_size)
     if seed == 0:
-        lengths = [11, TOKENS - 11]  # One document is surely longer than the budget.
+        lengths = [11, tokens - 11]  # One document is surely longer than the budget.
     segment_ids = cases.documents(lengths)
-    return cases.draw(configuration, 1, TOKENS, seed=seed, segment_ids=segment_ids), lengths, rng
+    return cases.draw(configuration, 1, tokens, seed=seed, segment_ids=segment_ids), lengths, rng
 
 
 def disagreements(actual, expected, configuration):
@@ -46,15 +48,15 @@ def disagreements(actual, expected, configuration):
 
 
 @shapes
-def test_packing_changes_no_document(operation, configuration, implementation):
+def test_packing_changes_no_document(operation, configuration, tokens, implementation):
     """A document is moved to the front, and what then follows it is one more document."""
     for seed in SEEDS:
-        case, lengths, rng = draw_packed(configuration, seed)
+        case, lengths, rng = draw_packed(configuration, tokens, seed)
         packed = cases.run(operation, case, implementation)
         for index in {np.argmax(lengths), rng.integers(len(lengths))}:
             start, length = sum(lengths[:index]), lengths[index]
             moved = {x: np.roll(getattr(case, x), -start, axis=1) for x in OF_QUERIES + OF_KEYS}
-            moved["segment_ids"] = cases.documents([length, TOKENS - length])
+            moved["segment_ids"] = cases.documents([length, tokens - length])
             alone = cases.run(operation, case.replace(**moved), implementation)
             actual = {name: x[:, start : start + length] for name, x in packed.items()}
             expected = {name: x[:, :length] for name, x in alone.items()}
@@ -64,17 +66,19 @@ def test_packing_changes_no_document(operation, configuration, implementation):
 def test_selecting_every_block_is_dense_attention(implementation):
     configuration = BY_NAME["group2_top64"]
     for seed in SEEDS:
-        case, _, _ = draw_packed(configuration, seed)
+        case, _, _ = draw_packed(configuration, 700, seed)
         results = cases.run("sparse", case, implementation)
         judge.report(judge.faults(results, *judge.references(case, None), configuration.dtype))
 
 
 @shapes
-def test_later_tokens_never_change_earlier_results(operation, configuration, implementation):
+def test_later_tokens_never_change_earlier_results(
+    operation, configuration, tokens, implementation
+):
     for seed in SEEDS:
-        case, _, rng = draw_packed(configuration, seed)
-        other, _, _ = draw_packed(configuration, seed + 100)
-        cut = rng.integers(1, TOKENS)
+        case, _, rng = draw_packed(configuration, tokens, seed)
+        other, _, _ = draw_packed(configuration, tokens, seed + 100)
+        cut = rng.integers(1, tokens)
         changed = jax.tree.map(
             lambda x, y, cut=cut: np.concatenate([x[:, :cut], y[:, cut:]], axis=1), case, other
         )
@@ -85,12 +89,12 @@ def test_later_tokens_never_change_earlier_results(operation, configuration, imp
 
 
 @shapes
-def test_prefill_in_chunks_equals_prefill_at_once(operation, configuration, implementation):
-    size = TOKENS // 4
+def test_prefill_in_chunks_equals_prefill_at_once(operation, configuration, tokens, implementation):
+    size = tokens // 4
     for seed in SEEDS:
-        case, _, _ = draw_packed(configuration, seed)
+        case, _, _ = draw_packed(configuration, tokens, seed)
         chunks = []
-        for offset in range(0, TOKENS, size):
+        for offset in range(0, tokens, size):
             fields = {name: getattr(case, name)[:, offset : offset + size] for name in OF_QUERIES}
             for name in OF_KEYS:
                 fields[name] = getattr(case, name).copy()

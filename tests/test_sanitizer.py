@@ -1,4 +1,4 @@
-"""Two steps small enough for compute-sanitizer, which reach every kernel with ragged edges.
+"""Steps small enough for compute-sanitizer, which reach every kernel with ragged edges.
 
     XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool memcheck --error-exitcode 1 \
         python -m pytest tests/test_sanitizer.py
@@ -11,12 +11,14 @@ tool reports.
 import cases
 import judge
 import pytest
-from configurations import GROUP4
+from configurations import BY_NAME, GROUP4
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("operation", ["sparse", "warmup"])
-def test_small_packed_step(operation):
-    case = cases.draw(GROUP4, 1, 75, 701, segment_ids=cases.documents([3, 677, 21]))
+@pytest.mark.parametrize("configuration", [GROUP4, BY_NAME["group2"]])
+def test_small_packed_step(configuration, operation):
+    """The copy engine gathers groups of four, and threads gather groups of two."""
+    case = cases.draw(configuration, 1, 75, 701, segment_ids=cases.documents([3, 677, 21]))
     judge.check(case, cases.run(operation, case, "cuda"))

@@ -47,6 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
     if machine.gpu_obstacle():
         print("The kernels do not run here, so there is nothing to compare.")
         return 0
+    if ffi.launcher_obstacle:
+        raise ValueError(ffi.launcher_obstacle)
     return report(programs(shape, "cuda"))
 
 

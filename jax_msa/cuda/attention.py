@@ -10,10 +10,8 @@ from jax_msa.cuda.branch import LOG2_E, Branch, lesson, teach, work_list
 from jax_msa.cuda.kernel import Fresh, InPlace, Kernel, Tiled
 from jax_msa.cuda.plan import check_rows
 from jax_msa.cuda.work_list import Round, seen_keys
+from jax_msa.kernels.sizes import DENSE_TOKENS, DENSE_WINDOW
 from jax_msa.primitives import LossTerms, Visibility
-
-_DENSE_TILE = 128
-"""The queries and the keys that the dense kernel takes at once."""
 
 
 def attend(
@@ -55,21 +53,21 @@ def _attend_densely(
     batch, queries, heads, size = query.shape
     _, keys, key_heads, _ = key.shape
     check_rows(query, key)
-    padding = (0, 0), (0, -queries % _DENSE_TILE)
+    padding = (0, 0), (0, -queries % DENSE_TOKENS)
     firsts = jnp.pad(jnp.clip(visibility.start, 0, keys), padding, constant_values=keys)
     lasts = jnp.pad(jnp.clip(visibility.position, -1, keys - 1), padding, constant_values=-1)
     firsts, lasts = lax.optimization_barrier((firsts, lasts))  # Too large to fold.
     extents = jnp.broadcast_arrays(
-        firsts.reshape(batch, -1, _DENSE_TILE).min(2) & -_DENSE_TILE,
-        lasts.reshape(batch, -1, _DENSE_TILE).max(2),
+        firsts.reshape(batch, -1, DENSE_TOKENS).min(2) & -DENSE_WINDOW,
+        lasts.reshape(batch, -1, DENSE_TOKENS).max(2),
         seen_keys(visibility, keys)[:, None],
         jnp.int32(0),
     )
     out, lse = Kernel("dense_forward", query.dtype, {"head_size": size})(
-        (firsts.size // _DENSE_TILE * heads, 1, 1),
-        query=Tiled(query, (batch, queries, heads * size), _DENSE_TILE),
-        key=Tiled(key, (batch, keys, key_heads * size), _DENSE_TILE),
-        value=Tiled(value, (batch, keys, key_heads * size), _DENSE_TILE),
+        (firsts.size // DENSE_TOKENS * heads, 1, 1),
+        query=Tiled(query, (batch, queries, heads * size), DENSE_TOKENS),
+        key=Tiled(key, (batch, keys, key_heads * size), DENSE_WINDOW),
+        value=Tiled(value, (batch, keys, key_heads * size), DENSE_WINDOW),
         firsts=firsts,
         lasts=lasts,
         extents=jnp.stack(extents, axis=-1),

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_msa.cuda.kernel import Argument, Fresh, InPlace, Kernel, Tiled
-from jax_msa.cuda.plan import STEP_ROWS, Plan, check_rows
+from jax_msa.cuda.plan import Plan, check_rows
 from jax_msa.cuda.work_list import Round, WorkList
+from jax_msa.kernels.sizes import ROWS
 from jax_msa.primitives import Visibility
 
 LOG2_E = math.log2(math.e)
@@ -133,4 +134,4 @@ def lesson(teacher: jax.Array) -> Tiled:
     """A round's teacher as the index branch reads it: summed over an index head's KV heads."""
     if teacher.shape[1] > 1:
         teacher = teacher.sum(1, dtype=jnp.float32).astype(teacher.dtype)
-    return Tiled(teacher, (teacher.size // teacher.shape[-1], teacher.shape[-1]), STEP_ROWS)
+    return Tiled(teacher, (teacher.size // teacher.shape[-1], teacher.shape[-1]), ROWS)

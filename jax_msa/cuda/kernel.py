@@ -1,19 +1,17 @@
 """Calls a kernel with named arguments, from which both its compilation and its launch follow."""
 
 import functools
-import hashlib
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jax_msa.cuda import cache, elf, ffi, support
+from jax_msa.cuda import cache, elf, ffi, sources, support
+from jax_msa.kernels.sizes import PANEL_BYTES
 
-PANEL_BYTES = 128
 _PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3"}
 _GEOMETRY = struct.Struct("<II")  # Threads and bytes of shared memory, cached after the cubin.
 
@@ -106,21 +104,14 @@ class Kernel:
         }
 
         def build() -> bytes:
-            from jax_msa.kernels.compiler import compile_kernel
-
+            compile_kernel = sources.compiler()
             attempt = functools.partial(compile_kernel, self.name, options, signature, architecture)
             cubin, *geometry = attempt()
             if elf.resources(cubin).spilled_bytes:
                 cubin, *geometry = attempt(frugal=True)
             return bytes(cubin) + _GEOMETRY.pack(*geometry)
 
-        identity = repr((self.name, options, signature, architecture, _source_hash()))
+        identity = repr((self.name, options, signature, architecture, sources.digest()))
         entry = cache.cubin(self.name, identity, build)
         threads, shared_bytes = _GEOMETRY.unpack(entry[-_GEOMETRY.size :])
         return entry[: -_GEOMETRY.size], threads, shared_bytes
-
-
-@functools.cache
-def _source_hash() -> str:
-    sources = sorted((Path(__file__).parent.parent / "kernels").glob("*.py"))
-    return hashlib.sha256(b"\0".join(path.read_bytes() for path in sources)).hexdigest()

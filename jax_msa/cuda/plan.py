@@ -12,9 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_msa.cuda import support
+from jax_msa.kernels.sizes import ROWS
 
-STEP_ROWS = 64
-"""The query rows that a kernel multiplies at once."""
 ROUND_BYTES = 2 << 30
 """The slots of a round."""
 MOST_ROUND_SPANS = 65535
@@ -66,7 +65,7 @@ class Plan:
             block_size=block_size,
             slots=slots,
             span_length=length,
-            step_edges=STEP_ROWS // group,
+            step_edges=ROWS // group,
             span_bytes=length * slots * edge_bytes,
         )
         if selected is not None:

@@ -4,11 +4,10 @@ import jax
 import jax.numpy as jnp
 
 from jax_msa.cuda import support
-from jax_msa.cuda.kernel import PANEL_BYTES, Fresh, Kernel, Tiled
+from jax_msa.cuda.kernel import Fresh, Kernel, Tiled
 from jax_msa.cuda.plan import check_rows
+from jax_msa.kernels.sizes import NO_DOCUMENT, PANEL_BYTES
 from jax_msa.primitives import Candidates, Visibility
-
-_NO_DOCUMENT = 2**31 - 1
 
 
 def top_blocks(
@@ -34,7 +33,7 @@ def top_blocks(
     )
     padding = (0, 0), (0, -queries % tokens)
     starts = jnp.pad(
-        jnp.where(first <= last, start, _NO_DOCUMENT), padding, constant_values=_NO_DOCUMENT
+        jnp.where(first <= last, start, NO_DOCUMENT), padding, constant_values=NO_DOCUMENT
     )
 
     options = {

@@ -1,1 +1,1 @@
-"""CuTeDSL sources of the kernels. Imported only to compile; see docs/design.md."""
+"""CuTeDSL sources of the kernels; see docs/design.md. All but `sizes` need CuTeDSL."""

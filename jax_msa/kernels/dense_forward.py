@@ -14,13 +14,13 @@ from cutlass import Float32, Int32, Uint32, cute
 from jax_msa.kernels import fragments, ptx, softmax
 from jax_msa.kernels.base import Kernel
 from jax_msa.kernels.flow import Registers, Variable, run_time_range, when
-from jax_msa.kernels.fragments import ROWS
 from jax_msa.kernels.memory import Global, SharedMemory
 from jax_msa.kernels.pipeline import BarrierRing, TensorMap, Turns, specialize
+from jax_msa.kernels.sizes import DENSE_TOKENS as TOKENS
+from jax_msa.kernels.sizes import DENSE_WINDOW as WINDOW
+from jax_msa.kernels.sizes import ROWS
 
-CONSUMERS = 2
-TOKENS = CONSUMERS * ROWS
-WINDOW = 128
+CONSUMERS = TOKENS // ROWS
 STAGES = 3
 
 

@@ -12,9 +12,9 @@ from typing import TypeVar
 from cutlass import Int32
 
 from jax_msa.kernels import ptx
-from jax_msa.kernels.memory import PANEL_BYTES, Global, Tile
+from jax_msa.kernels.memory import Global, Tile
+from jax_msa.kernels.sizes import PANEL_BYTES
 
-ROWS = 64
 STEP_BYTES = 32
 """One matrix instruction consumes this much of the contracted axis."""
 

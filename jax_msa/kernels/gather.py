@@ -6,9 +6,9 @@ from cutlass import Boolean, Int32, cute
 
 from jax_msa.kernels import ptx
 from jax_msa.kernels.flow import when
-from jax_msa.kernels.fragments import ROWS
 from jax_msa.kernels.memory import Global, publish_shared, store_shared
 from jax_msa.kernels.pipeline import Barrier, TensorMap, copy_by_thread, finish_thread_copies
+from jax_msa.kernels.sizes import ROWS
 from jax_msa.kernels.span import Span, WorkList
 from jax_msa.kernels.stream import BOUNDS, HEADER, MASKED, SCALARS, SLOTS, Step, Stream
 

@@ -10,9 +10,9 @@ from cutlass import Float32, Int32, Int64
 from jax_msa.kernels import fragments, ptx
 from jax_msa.kernels.base import StreamingKernel
 from jax_msa.kernels.flow import Registers, either, when
-from jax_msa.kernels.fragments import ROWS
-from jax_msa.kernels.memory import PANEL_BYTES, Global, SharedMemory, publish_shared
+from jax_msa.kernels.memory import Global, SharedMemory, publish_shared
 from jax_msa.kernels.pipeline import meet, signal
+from jax_msa.kernels.sizes import PANEL_BYTES, ROWS
 from jax_msa.kernels.span import Span, WorkList
 from jax_msa.kernels.stream import Schedule, Step
 

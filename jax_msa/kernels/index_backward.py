@@ -6,10 +6,10 @@ from cutlass import Float32, Int32
 
 from jax_msa.kernels import fragments, ptx, softmax
 from jax_msa.kernels.flow import when
-from jax_msa.kernels.fragments import ROWS
 from jax_msa.kernels.gradients import GradientKernel, QueryGradient
 from jax_msa.kernels.memory import Global, SharedMemory
 from jax_msa.kernels.pipeline import TensorMap
+from jax_msa.kernels.sizes import ROWS
 from jax_msa.kernels.span import Span, WorkList
 from jax_msa.kernels.stream import Schedule, Sources
 

@@ -13,8 +13,9 @@ from cutlass import Float32, Int32
 from jax_msa.kernels import fragments
 from jax_msa.kernels.flow import Registers
 from jax_msa.kernels.fragments import STEP_BYTES
-from jax_msa.kernels.memory import PANEL_BYTES, Tile
+from jax_msa.kernels.memory import Tile
 from jax_msa.kernels.ptx import asm, settle, vector
+from jax_msa.kernels.sizes import PANEL_BYTES
 
 Left = Tile | Sequence[Int32]
 

@@ -8,9 +8,8 @@ from cutlass import Boolean, Int32, Int64, Numeric, cute
 
 from jax_msa.kernels.flow import when
 from jax_msa.kernels.ptx import asm, vector
+from jax_msa.kernels.sizes import PANEL_BYTES
 
-PANEL_BYTES = 128
-"""The width of the 128-byte swizzle."""
 _RESERVED_BYTES = 1024
 """The driver keeps this much at the start of a thread block's shared memory."""
 

@@ -9,8 +9,9 @@ from cutlass import Int32, Int64, cute
 
 from jax_msa.kernels import ptx
 from jax_msa.kernels.flow import either, when
-from jax_msa.kernels.memory import PANEL_BYTES, Global, SharedMemory, Tile, publish_shared
+from jax_msa.kernels.memory import Global, SharedMemory, Tile, publish_shared
 from jax_msa.kernels.ptx import asm
+from jax_msa.kernels.sizes import PANEL_BYTES
 
 _REGISTERS = 512
 """A multiprocessor's registers for each thread of a warpgroup, over all warpgroups."""

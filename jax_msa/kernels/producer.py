@@ -13,9 +13,9 @@ from cutlass import Int32
 
 from jax_msa.kernels import ptx
 from jax_msa.kernels.flow import Registers, Variable, repeat_while, when
-from jax_msa.kernels.fragments import ROWS
 from jax_msa.kernels.gather import Run, gather
 from jax_msa.kernels.memory import store_shared
+from jax_msa.kernels.sizes import ROWS
 from jax_msa.kernels.span import Span, WorkList
 from jax_msa.kernels.stream import HEADER, NO_WINDOW, Stream
 

@@ -13,14 +13,14 @@ from cutlass import Boolean, Float32, Int32, Uint32, cute
 from jax_msa.kernels import fragments, ptx
 from jax_msa.kernels.base import Kernel
 from jax_msa.kernels.flow import Registers, Variable, repeat_while, run_time_range, when
-from jax_msa.kernels.fragments import ROWS, STEP_BYTES
+from jax_msa.kernels.fragments import STEP_BYTES
 from jax_msa.kernels.memory import Global, SharedMemory, Tile
 from jax_msa.kernels.pipeline import BarrierRing, TensorMap, Turns, specialize
 from jax_msa.kernels.ranking import Ranking, own_peak
+from jax_msa.kernels.sizes import NO_DOCUMENT, ROWS
 
 CONSUMERS = 2
 STAGES = 4
-NO_DOCUMENT = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Select(Kernel):
         batch, run = ptx.divide(rest, ptx.divide(queries + (self.tokens - 1), self.tokens)[0])
 
         def read(array: Global, place: Int32, only_if: Boolean | bool = True) -> Int32:
-            return (array + (rest * self.tokens + place)).load(Int32, only_if, -1)
+            return (array.row(rest, self.tokens) + place).load(Int32, only_if, -1)
 
         def read_all(array: Global) -> list[Int32]:
             lane = ptx.fresh_lane()

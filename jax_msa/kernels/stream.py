@@ -12,9 +12,9 @@ from cutlass import Boolean, Float32, Int32, Uint32
 
 from jax_msa.kernels import fragments, ptx
 from jax_msa.kernels.flow import Registers, Variable, repeat_while, run_time_range, when
-from jax_msa.kernels.fragments import ROWS
 from jax_msa.kernels.memory import Global, SharedMemory, Tile, load_shared, store_shared
 from jax_msa.kernels.pipeline import BarrierRing, TensorMap
+from jax_msa.kernels.sizes import ROWS
 
 # A stage's notes: a header, then tables by row of slots (32 bits), bounds (16) and scalars (32).
 # The header holds the window's ordinal and first key, the step's place in the list, and its edges.

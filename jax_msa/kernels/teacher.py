@@ -7,10 +7,10 @@ from cutlass import Float32, Int32
 from jax_msa.kernels import fragments, ptx, softmax
 from jax_msa.kernels.base import StreamingKernel
 from jax_msa.kernels.flow import Registers, Variable, run_time_range, when
-from jax_msa.kernels.fragments import ROWS
 from jax_msa.kernels.matrix import Left
-from jax_msa.kernels.memory import PANEL_BYTES, Global, SharedMemory, store_shared
+from jax_msa.kernels.memory import Global, SharedMemory, store_shared
 from jax_msa.kernels.pipeline import TensorMap
+from jax_msa.kernels.sizes import PANEL_BYTES, ROWS
 from jax_msa.kernels.span import Span, WorkList
 from jax_msa.kernels.stream import Schedule, Sources, Step
 
