@@ -63,6 +63,16 @@ def test_a_compiled_cache_serves_other_lengths_without_the_compiler(tmp_path):
 
 
 @needs_compiler
+def test_quotes_in_the_temporary_folders_name_stay_text(monkeypatch, tmp_path):
+    (folder := tmp_path / 'it\'s {a} "name"').mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    arguments = "-m", "jax_msa", "compile", "--operations", "select_blocks"
+    result = python(*arguments, cache_folder=folder)
+    assert result.returncode == 0, result.stderr
+    assert len(list(folder.glob("select-*.cubin"))) == 1
+
+
+@needs_compiler
 def test_compile_fails_if_the_cache_cannot_be_written(monkeypatch, capsys, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("JAX_MSA_CACHE_DIR", str(tmp_path / "file"))

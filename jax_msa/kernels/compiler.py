@@ -1,9 +1,10 @@
 """Turns a kernel and a parameter list into a cubin with a plain ABI."""
 
 import inspect
-import shlex
+import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import cutlass
@@ -82,12 +83,23 @@ def compile_kernel(
         grid = [Int32(address >> axis) for axis in range(3)]  # A constant one would be compiled in.
         device(*values).launch(grid=grid, block=(kernel.threads, 1, 1), min_blocks_per_mp=1)
 
-    with tempfile.TemporaryDirectory() as folder:
+    with _scratch_folder() as folder:
         flags = ["--gpu-arch", architecture, "--keep-cubin", "--dump-dir", folder]
         if frugal:
             flags.append("--ptxas-options=--register-usage-level=0")
-        cubin = cute.compile(host, Int64(0), options=shlex.join(flags)).__cubin__
+        cubin = cute.compile(host, Int64(0), options=" ".join(flags)).__cubin__
     return bytes(cubin), kernel.threads, shared_bytes
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[str]:
+    """Named by a descriptor: CuTeDSL pastes the path, unescaped, into a pipeline's text."""
+    with tempfile.TemporaryDirectory() as folder:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            yield f"/proc/self/fd/{descriptor}"
+        finally:
+            os.close(descriptor)
 
 
 def _declare(function: Callable[..., None], types: Sequence[Any]) -> Callable[..., None]:
