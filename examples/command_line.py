@@ -19,6 +19,12 @@ def at_least(least: int) -> Callable[[str], int]:
     return integer
 
 
+def seed(text: str) -> int:
+    if not 0 <= int(text) < 2**63:
+        raise argparse.ArgumentTypeError(f"must be at least 0 and under 2**63, but got {text}")
+    return int(text)
+
+
 def positive(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"must be a positive number, but got {text}")

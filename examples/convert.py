@@ -47,7 +47,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--fine-tune-steps", type=at_least(0), default=0, help="sparse steps for the whole model")
     add("--fine-tune-rate", type=positive, default=2e-5, help="its learning rate")
     add("--held-out", type=at_least(1), default=16, help="sequences to measure perplexity on")
-    add("--seed", type=at_least(0), default=0, help="for the index branches and the batches")
+    add("--seed", type=command_line.seed, default=0, help="for the index branches and the batches")
     add("--output", type=Path, default=Path("runs/converted"), help="the folder to save in")
     parser.set_defaults(**(GPU if jax.default_backend() == "gpu" else CPU))
     return parser.parse_args(argv)

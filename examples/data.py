@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ import numpy as np
 
 HELD_OUT_SHARE = 0.1
 FEWEST_TOKENS = 100
+ALPHABET_PAGES = 9  # Unicode's first pages of 256: Latin, Greek, Cyrillic, Hebrew and Arabic
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
@@ -56,14 +57,19 @@ class Corpus(NamedTuple):
 
 def read_documents(folder: Path | None = None) -> list[str]:
     """The text files below `folder`, or Python's standard library, in a fixed shuffled order."""
-    if folder is not None and not folder.is_dir():
-        raise InputError(f"--data must be a folder of text files, and {str(folder)!r} is no folder")
-    documents, skipped = [], []
-    for path in _standard_library() if folder is None else _files(folder):
+    if folder is not None:
+        _check_folder(folder)
+    documents: list[str] = []
+    skipped: list[str] = []
+
+    def skip(error: OSError) -> None:
+        skipped.append(f"{Path(error.filename or '').name!r} ({error.strerror})")
+
+    for path in _standard_library(skip) if folder is None else _files(folder, skip):
         try:
-            text = decode(path.read_bytes())
+            text = decode(path.read_bytes()) if path.is_file() else ""
         except OSError as error:
-            skipped.append(f"{path.name!r} ({error.strerror})")
+            skip(error)
             continue
         if text is None:
             skipped.append(f"{path.name!r} (not text)")
@@ -100,13 +106,26 @@ def split(documents: Sequence[np.ndarray]) -> tuple[Corpus, Corpus]:
     return Corpus(tokens[:cut], is_first[:cut]), Corpus(tokens[cut:], is_first[cut:])
 
 
+def _check_folder(folder: Path) -> None:
+    try:
+        os.scandir(folder).close()
+    except OSError as error:
+        problem = "cannot be read" if isinstance(error, PermissionError) else "is no folder"
+        raise InputError(
+            f"--data must be a folder of text files, and {str(folder)!r} {problem}"
+        ) from error
+
+
 def _encoding(content: bytes) -> str:
     for mark, encoding in BYTE_ORDER_MARKS.items():
         if content.startswith(mark):
             return encoding
-    # Latin text in UTF-16 without a mark has a zero in every other byte.
+    # Without a mark: UTF-32's top byte is zero, and an alphabet's high byte in UTF-16 is small.
+    for encoding, top_bytes in (("utf-32-le", content[3::4]), ("utf-32-be", content[::4])):
+        if len(content) % 4 == 0 and not any(top_bytes) and _decodes(content, encoding):
+            return encoding
     for encoding, high_bytes in (("utf-16-le", content[1::2]), ("utf-16-be", content[::2])):
-        if high_bytes.count(0) > len(high_bytes) / 2:
+        if sum(map(high_bytes.count, range(ALPHABET_PAGES))) > len(high_bytes) / 2:
             return encoding
     as_utf8 = content.decode(errors="replace")
     errors = as_utf8.count("\N{REPLACEMENT CHARACTER}")
@@ -114,21 +133,26 @@ def _encoding(content: bytes) -> str:
     return "utf-8" if errors <= others else "cp1252"
 
 
-def _files(folder: Path, skipped_folders: Sequence[str] = ()) -> Iterator[Path]:
-    """Regular files, leaving out hidden ones such as `.git`. Each folder is read once."""
+def _decodes(content: bytes, encoding: str) -> bool:
+    return "\N{REPLACEMENT CHARACTER}" not in content.decode(encoding, errors="replace")
+
+
+def _files(
+    folder: Path, on_error: Callable[[OSError], None], skipped_folders: Sequence[str] = ()
+) -> Iterator[Path]:
+    """All but folders, leaving out hidden ones such as `.git`. Each folder is read once."""
     visited = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=on_error, followlinks=True):
         if (place := os.path.realpath(parent)) in visited:
             folders.clear()
             continue
         visited.add(place)
         folders[:] = sorted(f for f in folders if f[0] != "." and f not in skipped_folders)
-        paths = (Path(parent, name) for name in sorted(names) if name[0] != ".")
-        yield from filter(Path.is_file, paths)
+        yield from (Path(parent, name) for name in sorted(names) if name[0] != ".")
 
 
-def _standard_library() -> Iterator[Path]:
+def _standard_library(on_error: Callable[[OSError], None]) -> Iterator[Path]:
     # Some Pythons ship without their tests, and the encodings are near copies of one table.
     others = ("site-packages", "dist-packages", "test", "tests", "idle_test", "encodings")
-    files = _files(Path(sysconfig.get_path("stdlib")), others)
+    files = _files(Path(sysconfig.get_path("stdlib")), on_error, others)
     return (path for path in files if path.suffix == ".py")

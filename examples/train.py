@@ -69,7 +69,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--warmup-steps", type=at_least(0), help="steps before sparse attention (default: a fifth)")
     add("--length", type=at_least(2), help=f"default: {CPU.length}, or {GPU.length} on a GPU")
     add("--batch", type=at_least(1), help=f"default: {CPU.batch}, or {GPU.batch} on a GPU")
-    add("--seed", type=at_least(0), default=0)
+    add("--seed", type=command_line.seed, default=0)
     add("--compare-dense", action="store_true", help="also train dense, on the same tokens")
     add("--output", type=Path, default=Path("runs/train"), help="default: %(default)s")
     return parser.parse_args(argv)

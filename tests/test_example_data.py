@@ -1,5 +1,9 @@
 """How the examples read and pack text, and draw a selection."""
 
+import errno
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -15,6 +19,12 @@ TEXT = "naïve café\nsecond line €\n"
 )
 def test_encodings_and_line_ends_give_the_same_text(encoding, line_end):
     assert data.decode(TEXT.replace("\n", line_end).encode(encoding)) == TEXT
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("text", ["plain text\n", "Привет, мир!\n", "שלום עולם\n"])
+def test_wide_encodings_need_no_mark(text, encoding):
+    assert data.decode(text.encode(encoding)) == text
 
 
 def test_one_bad_byte_spoils_one_character():
@@ -40,6 +50,29 @@ def test_a_folder_gives_a_document_for_each_text_file(tmp_path, capsys):
     (tmp_path / "broken link").symlink_to("nowhere")
     assert sorted(data.read_documents(tmp_path)) == ["one", "two"]
     assert "Skipped 1 file(s), such as 'image.png' (not text)" in capsys.readouterr().err
+
+
+def test_what_may_not_be_read_is_named(tmp_path, monkeypatch, capsys):
+    """Permissions are mocked, since they do not bind the superuser."""
+
+    def guarded(function):
+        def call(path):
+            if "private" in Path(path).name:
+                raise PermissionError(errno.EACCES, "Permission denied", path)
+            return function(path)
+
+        return call
+
+    (tmp_path / "a.txt").write_text("one")
+    (tmp_path / "private.txt").write_text("two")
+    (tmp_path / "private").mkdir()
+    monkeypatch.setattr(os, "scandir", guarded(os.scandir))
+    monkeypatch.setattr(Path, "is_file", guarded(Path.is_file))
+    assert data.read_documents(tmp_path) == ["one"]
+    names = "'private.txt' (Permission denied), 'private' (Permission denied)"
+    assert names in capsys.readouterr().err
+    with pytest.raises(data.InputError, match="private' cannot be read"):
+        data.read_documents(tmp_path / "private")
 
 
 def test_linked_folders_are_read_once(tmp_path):
