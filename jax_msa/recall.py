@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jax_msa import core
 from jax_msa.core.explicit_mesh import with_replicated_results
 from jax_msa.core.operands import INDEX, MAIN, check
+from jax_msa.core.promotion import usual_promotion
 
 
 class Recall(NamedTuple):
@@ -65,6 +66,7 @@ def measure_recall(
     return with_replicated_results(functools.partial(_measure, options, samples), given)
 
 
+@usual_promotion()
 def _measure(options: core.Options, samples: int, given: core.Operands) -> Recall:
     query, key, _, index_query, index_key, _, segment_ids, *_ = given
     batch, _, _, head_dim = query.shape

@@ -170,6 +170,7 @@ def test_groups_name_each_case_once():
     [
         (["m4-8K"], "'m4-8K' is not a case"),
         (["m3-8K-fast"], "a variant of deterministic"),
+        (["m3"], "'m3' is not a case"),
         (["m3-0"], "a length from 1 to 16M"),
         (["m3-8G"], "'8G' is not a length"),
         (["--repeats", "0"], "must be at least 1"),

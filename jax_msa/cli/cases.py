@@ -83,7 +83,8 @@ def parse(names: Iterable[str]) -> list[Case]:
             continue
         shape, _, rest = name.partition("-")
         tokens, _, variant = rest.partition("-")
-        if shape not in SHAPES or variant not in VARIANTS or not 1 <= length(tokens) <= 2**24:
+        known = shape in SHAPES and variant in VARIANTS
+        if not (known and tokens and 1 <= length(tokens) <= 2**24):
             raise ValueError(
                 f"{name!r} is not a case. Use <shape>-<length>[-<variant>], with a shape of "
                 f"{', '.join(SHAPES)}, a length from 1 to 16M and a variant of "

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
+from jax_msa.core.promotion import usual_promotion
 from jax_msa.core.remat import CONTEXT
 from jax_msa.primitives import LossCotangent, OutputCotangent, Primitives, Visibility
 
@@ -92,6 +93,7 @@ def _evaluate(
     return Outputs(out, lse, divergence), checkpoint_name(index_lse, CONTEXT)
 
 
+@usual_promotion()
 def _forward(settings: Settings, *primals: Any) -> tuple[Outputs, Residuals]:
     inputs, blocks, visibility = custom_vjp_primal_tree_values(primals)
     outputs, index_lse = _evaluate(settings, inputs, blocks, visibility)
@@ -106,6 +108,7 @@ def _forward(settings: Settings, *primals: Any) -> tuple[Outputs, Residuals]:
     )
 
 
+@usual_promotion()
 def _backward(settings: Settings, saved: Residuals, cotangents: Any) -> tuple[Any, None, None]:
     d_out, d_lse, d_divergence = (
         None if isinstance(cotangent, SymbolicZero) else cotangent for cotangent in cotangents

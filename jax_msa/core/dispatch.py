@@ -14,6 +14,7 @@ from jax_msa.core.auto_mesh import on_auto_mesh
 from jax_msa.core.explicit_mesh import on_explicit_mesh
 from jax_msa.core.operands import Operands
 from jax_msa.core.options import Implementation, Options
+from jax_msa.core.promotion import usual_promotion
 from jax_msa.cuda import support
 from jax_msa.manual_axes import varying_like
 
@@ -29,7 +30,7 @@ class Backend:
     def _call(self, name: str, *arrays: Any, **static: Any) -> Any:
         def bind(module: Any) -> Callable[..., Any]:
             def primitive(*arrays: Any) -> Any:
-                with jax.named_scope(f"jax_msa.{name}"):
+                with jax.named_scope(f"jax_msa.{name}"), usual_promotion():
                     return varying_like(getattr(module, name)(*arrays, **static), arrays)
 
             return primitive

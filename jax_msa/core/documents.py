@@ -7,6 +7,7 @@ from jax import lax
 from jax_msa.core.explicit_mesh import sharded_like
 from jax_msa.core.operands import Operands, as_array
 from jax_msa.core.options import MAX_LENGTH
+from jax_msa.core.promotion import usual_promotion
 from jax_msa.core.shards import gather_sequence, shard_count, token_numbers
 from jax_msa.manual_axes import varying_like
 from jax_msa.parallel import ContextParallel
@@ -38,6 +39,7 @@ def visibility_of(operands: Operands, parallel: ContextParallel | None) -> Visib
     return varying_like(Visibility(start, position), operands)
 
 
+@usual_promotion()
 def token_positions(
     x: jax.Array,
     segment_ids: jax.typing.ArrayLike | None = None,

@@ -16,6 +16,7 @@ from jax_msa.core.exchange import Exchanging
 from jax_msa.core.explicit_mesh import align, sharded_like
 from jax_msa.core.operands import INDEX, MAIN, Operands, Result, check
 from jax_msa.core.options import Options
+from jax_msa.core.promotion import usual_promotion
 from jax_msa.core.remat import CONTEXT, SELECTION
 from jax_msa.core.sharding import head_parts
 from jax_msa.core.shards import axis_sizes
@@ -41,6 +42,7 @@ def select(operands: Operands, options: Options) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
+@usual_promotion()
 def _run(operands: Operands, options: Options, backend: Backend) -> Result:
     given, operands = operands, align(operands)
     primitives = cast(Primitives, dataclasses.replace(backend, head_parts=head_parts(operands)))

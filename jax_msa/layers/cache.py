@@ -43,7 +43,7 @@ def next_slots(cache: Cache, batch: int, length: int) -> jax.Array:
             f"x has {batch} rows of {length} tokens, but the cache has {rows} rows of at most "
             f"{capacity}; make a cache that fits"
         )
-    return cache["cache_index"][:, None] + jnp.arange(length, dtype=jnp.int32)
+    return cache["cache_index"][:, None] + jnp.arange(length, dtype=jnp.int32)[None]
 
 
 def extend(cache: Cache, heads: Mapping[str, jax.Array], lengths: jax.Array | None) -> Cache:

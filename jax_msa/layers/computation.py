@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_msa import core
+from jax_msa.core.promotion import usual_promotion
 from jax_msa.layers import cache as caches
 from jax_msa.layers.options import (
     INDEX_PARTS,
@@ -32,6 +33,8 @@ class Attended(NamedTuple):
 
 
 def check_input(x: jax.Array, in_features: int | None) -> None:
+    if not hasattr(x, "ndim"):
+        raise TypeError(f"x must be an array, but got a {type(x).__name__}")
     if x.ndim != 3 or in_features not in (None, x.shape[-1]):
         features = in_features or "features"
         raise ValueError(f"x must be [batch, tokens, {features}], but got {list(x.shape)}")
@@ -53,6 +56,9 @@ def attend(
 ) -> Attended:
     """Project `x`, extend the cache if there is one, and attend."""
     _check_mode(options, mode, block_indices is not None)
+    settings = operation_options(
+        options, warmup=mode != "sparse", context_parallel=context_parallel
+    )
     batch, length, _ = x.shape
     if cache is None:
         if lengths is not None:
@@ -83,7 +89,7 @@ def attend(
             query_offset=query_offset,
             sinks=sinks,
         ),
-        operation_options(options, warmup=mode != "sparse", context_parallel=context_parallel),
+        settings,
         with_loss=with_loss,
     )
     out = result.out.reshape(batch, length, -1)
@@ -124,6 +130,8 @@ def _check_mode(options: LayerOptions, mode: Mode, blocks_given: bool) -> None:
 
 def _checked(positions: jax.Array, x: jax.Array) -> jax.Array:
     batch, length, _ = x.shape
+    if isinstance(positions, str):
+        raise TypeError(f"positions must be integers, but got {positions!r}; pass mode by keyword")
     positions = jnp.asarray(positions)
     if not jnp.issubdtype(positions.dtype, jnp.integer):
         raise TypeError(f"positions must be integers, but got {positions.dtype}")
@@ -134,6 +142,7 @@ def _checked(positions: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.atleast_2d(positions)
 
 
+@usual_promotion()
 def _project(options: LayerOptions, parts: Parts, x: jax.Array, positions: jax.Array) -> Heads:
     heads = {}
     for name, shape in head_shapes(options).items():

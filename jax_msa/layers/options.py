@@ -8,6 +8,7 @@ from typing import Any, Literal
 from jax.typing import DTypeLike
 
 from jax_msa import core
+from jax_msa.core.options import check_flag
 
 INDEX_PARTS = ("index_query", "index_key", "index_query_norm", "index_key_norm")
 
@@ -119,10 +120,14 @@ def complete(options: LayerOptions) -> None:
         count, total = getattr(options, part), getattr(options, whole)
         if count % 2 or count > total:
             raise ValueError(f"{part} must be even and at most {whole}={total}, but got {count}")
-    if not options.rope_theta >= 1:
-        raise ValueError(f"rope_theta must be at least 1, but got {options.rope_theta}")
-    if not options.norm_epsilon >= 0:
-        raise ValueError(f"norm_epsilon must be at least 0, but got {options.norm_epsilon}")
+    for name, least in (("rope_theta", 1), ("norm_epsilon", 0)):
+        if isinstance(number := getattr(options, name), str | None):
+            raise TypeError(f"{name} must be a number, but got {number!r}")
+        if not number >= least:
+            raise ValueError(f"{name} must be at least {least}, but got {number}")
+    for name in ("index_branch", "qk_norm", "index_norm", "use_bias", "use_sinks", "decode"):
+        if isinstance(flag := getattr(options, name), str):  # Even "false" would count as true.
+            raise TypeError(f"{name} must be True or False, but got {flag!r}")
     operation_options(options)  # checks the rest
 
 
@@ -147,7 +152,7 @@ def selection(options: LayerOptions) -> dict[str, Any]:
 def operation_options(options: LayerOptions, **of_one_call: Any) -> core.Options:
     return core.Options(
         **selection(options),
-        deterministic=options.deterministic_gradients,
+        deterministic=check_flag("deterministic_gradients", options.deterministic_gradients),
         implementation=options.implementation,
         **of_one_call,
     )
