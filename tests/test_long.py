@@ -132,6 +132,23 @@ def test_random_cases_against_jnp(operation, configuration, queries, keys, given
     judge.report(lines[:40])
 
 
+def test_float16_probabilities_keep_their_precision_over_many_keys():
+    """Each is about 4e-6 here, which float16 holds to six bits."""
+    case = cases.draw(BY_NAME["group6"], 1, 128, 256 * K)
+    case = case.replace(d_out=case.d_out * np.float16(256), d_loss=case.d_loss * 1024)
+    results = cases.run("warmup", case, "cuda")
+    jnp_step = jax.jit(jnp_step_in_float32, static_argnums=0, compiler_options=sampled.UNTUNED)
+    for name, expected in jax.device_get(jnp_step("warmup", case)).items():
+        error = np.linalg.norm(results[name] - expected) / np.linalg.norm(expected)
+        assert error < 6e-4, name
+
+
+def test_float16_holds_a_whole_group_on_one_key():
+    configuration = BY_NAME["group32"]._replace(dtype=jnp.float16)
+    case = cases.draw(configuration, 1, 200)  # Every head of the first token has only one key.
+    judge.check(case, cases.run("sparse", case, "cuda"))
+
+
 def test_soak_of_1000_steps():
     tokens, rng = 4 * K, np.random.default_rng(0)
     first = cases.draw(GROUP4, 1, tokens, segment_ids=cases.documents([tokens]))

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_msa.cuda import scaling
 from jax_msa.cuda.branch import LOG2_E, Branch, lesson, teach, work_list
 from jax_msa.cuda.kernel import Fresh, InPlace, Kernel, Tiled
 from jax_msa.cuda.plan import check_rows
@@ -97,8 +98,8 @@ def loss_terms(
     edges = work_list(query, key, index_query.shape[2], blocks, visibility, block_size)
     plan = edges.plan
     main, index = Branch(plan, query, key), Branch(plan, index_query, index_key)
-    lse = lse * LOG2_E
-    group = query.shape[2] // plan.index_heads
+    lift = scaling.lift(query.dtype)
+    lse = lse * LOG2_E - math.log2(lift)
 
     def run(work: Round, sums: jax.Array) -> jax.Array:
         (terms,) = index.stream(
@@ -121,5 +122,5 @@ def loss_terms(
     zeros = jnp.zeros((3, plan.rounds, plan.round_spans, plan.span_length), jnp.float32)
     sums = edges.fold(run, zeros, query, key, lse, index_query, index_key)
     cross, mass, index_lse = map(plan.by_token, sums)
-    # The kernels' teacher is the sum over the group, and not yet the mean.
-    return LossTerms((cross / LOG2_E - mass * math.log(group)) / group, mass / group, index_lse)
+    total = lift * query.shape[2] // plan.index_heads  # Of the kernels' teacher, a lifted sum.
+    return LossTerms((cross / LOG2_E - mass * math.log(total)) / total, mass / total, index_lse)

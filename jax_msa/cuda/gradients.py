@@ -1,5 +1,6 @@
 """The backward pass."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -99,7 +100,8 @@ def gradients(
         heads = _dense_heads(query, key) if loss is None else loss.index_query.shape[2]
     edges = work_list(query, key, heads, blocks, visibility, block_size)
     main = Branch(edges.plan, query, key)
-    lse = lse * LOG2_E
+    lift = scaling.lift(query.dtype)
+    lse = lse * LOG2_E - math.log2(lift)
     initial: dict[str, _Sums] = {}
 
     if output is not None:
@@ -107,7 +109,7 @@ def gradients(
         value_norm = scaling.largest(scaling.row_norms(scaling.seen(output.value, visibility)))
         bounds = norms * value_norm[:, None, None] + jnp.abs(output.delta)
         d_main = _BranchGradient(main, visibility, bounds, scale, deterministic, (lse,))
-        d_main.add_key_sum(jnp.ones_like(d_main.boost), norms)
+        d_main.add_key_sum(jnp.full_like(d_main.boost, 1 / lift), norms * lift)
         initial["main"] = d_main.initial()
     if loss is not None:
         index = Branch(edges.plan, loss.index_query, loss.index_key)
@@ -129,7 +131,7 @@ def gradients(
         else:
             optional: dict[str, Argument] = {"teacher": main.teacher()} if loss else {}
             if query.dtype == jnp.float16:
-                optional["boosts"] = d_main.boost
+                optional["boosts"] = d_main.boost / lift
             updated["main"], teachers = d_main.add_round(
                 "backward",
                 work,
@@ -152,7 +154,7 @@ def gradients(
                 teacher=lesson(teachers[0]),
                 lse=index_lse,
                 d_loss=d_loss,
-                teacher_scale=heads / query.shape[2],
+                teacher_scale=heads / query.shape[2] / lift,
             )
         return updated
 

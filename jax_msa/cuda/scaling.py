@@ -1,13 +1,15 @@
 """Powers of two that fit gradients into float16, and into the integers of deterministic sums.
 
-Both follow from bounds that no gradient can pass, so neither can overflow. Each is `[B]` float32.
+They follow from bounds that no value can pass, so nothing overflows. Arrays are `[B]` float32.
 """
 
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
+from jax_msa.cuda import support
 from jax_msa.cuda.work_list import seen_keys
 from jax_msa.primitives import Visibility
 
@@ -32,6 +34,14 @@ def _fit(bound: jax.Array, bits: int) -> jax.Array:
     """The greatest power of two, within reason, that keeps `bound` under `2 ** bits`."""
     exponent = jnp.clip(bits - jnp.frexp(bound)[1], -120, 120).astype(jnp.int32)
     return jax.lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
+
+
+def lift(dtype: DTypeLike) -> int:
+    """A factor for probabilities, which over many keys would be subnormal in float16.
+
+    The kernels get it as a smaller LSE. A group's sum of probabilities must still fit.
+    """
+    return 2**15 // support.MAX_GROUP if dtype == jnp.float16 else 1
 
 
 def boost(score_bound: jax.Array, key: jax.Array, visibility: Visibility) -> jax.Array:
