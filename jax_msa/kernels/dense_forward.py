@@ -56,9 +56,9 @@ class DenseForward(Kernel):
         size, matrix = self.head_size, self.matrix
         query_tile = shared.tile(TOKENS, 2 * size)
         key_ring, value_ring = (shared.tile(WINDOW, 2 * size, STAGES) for _ in range(2))
-        query_filled = BarrierRing(shared, 1, warps=1)[Int32(0)]
-        filled = BarrierRing(shared, STAGES, warps=1)
-        released = BarrierRing(shared, STAGES, warps=4 * CONSUMERS)
+        query_filled = BarrierRing(shared, 1, arrivals=1)[Int32(0)]
+        filled = BarrierRing(shared, STAGES, arrivals=1)
+        released = BarrierRing(shared, STAGES, arrivals=4 * CONSUMERS)
 
         # Later queries have more to do, so they go first.
         rest, head = ptx.divide(cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0], heads)

@@ -73,7 +73,7 @@ def gather(stream: Stream, work: WorkList, span: Span, number: Int32, run: Run) 
         _copy_by_threads(stream, step, rows)
         finish_thread_copies()
         publish_shared()
-    landed.arrive(expected)
+    landed.arrive_each(expected)
 
 
 def _note(stream: Stream, step: Step, rows: list[_Row]) -> None:

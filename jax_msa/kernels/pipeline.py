@@ -41,6 +41,18 @@ class Barrier:
             text = "@$0 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;"
             asm(text, inputs=[*inputs, Int32(expected_bytes)])
 
+    def arrive_each(self, expected_bytes: int = 0) -> None:
+        """An arrival by each thread, for data that threads write or read themselves.
+
+        racecheck does not see one lane's arrival as ordering the accesses of the others.
+        """
+        if expected_bytes:
+            assert expected_bytes % ptx.WARP == 0
+            text = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;"
+            asm(text, inputs=[self.address, Int32(expected_bytes // ptx.WARP)])
+        else:
+            asm("mbarrier.arrive.shared::cta.b64 _, [$0];", inputs=[self.address])
+
     def track_thread_copies(self) -> None:
         """Holds the phase open until this thread's own copies have landed."""
         asm("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", inputs=[self.address])
@@ -49,12 +61,12 @@ class Barrier:
 class BarrierRing:
     """A barrier for each of `stages` buffers that are used in turn."""
 
-    def __init__(self, shared: SharedMemory, stages: int, warps: int):
+    def __init__(self, shared: SharedMemory, stages: int, arrivals: int):
         self.stages = stages
         self._address = shared.allocate(8 * stages)
         with when(ptx.thread() < stages):
             address = self._address + 8 * ptx.thread()
-            asm(f"mbarrier.init.shared::cta.b64 [$0], {warps};", inputs=[address])
+            asm(f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", inputs=[address])
 
     def __getitem__(self, use: Int32) -> Barrier:
         """The phase that ends with use number `use` of the ring."""

@@ -63,7 +63,7 @@ class Producer:
             with when(ptx.lane() == 0):
                 header = [self._ordinal.value + 1, Int32(NO_WINDOW), Int32(0), Int32(0)]
                 store_shared(stream.notes(own.value) + HEADER, header)
-            stream.filled[own.value].arrive()
+            stream.filled[own.value].arrive_each()
 
     def _runs(self) -> Iterator[Run]:
         """The thread block's edges, in runs that hold at most one step for each gatherer."""

@@ -55,8 +55,8 @@ class Select(Kernel):
     ) -> None:
         """`starts` and `lasts` give each query's document and last candidate, in whole runs."""
         ring = shared.tile(self.block_size, self.row_bytes, STAGES)
-        filled = BarrierRing(shared, STAGES, warps=1)
-        released = BarrierRing(shared, STAGES, warps=4 * CONSUMERS)
+        filled = BarrierRing(shared, STAGES, arrivals=1)
+        released = BarrierRing(shared, STAGES, arrivals=4 * CONSUMERS)
         channels, bands = self.row_bytes // index_key.itemsize, self.tokens // (CONSUMERS * ROWS)
 
         # Later queries have more to do, so they go first.

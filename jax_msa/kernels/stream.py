@@ -88,10 +88,11 @@ class Stream:
         self.teacher = shared.tile(ROWS, 2 * block_size, stages if sources.teacher else 0)
         self._notes_bytes = SCALARS + 4 * ROWS * len(sources.scalars)
         self._notes = shared.allocate(self._notes_bytes * stages)
-        self.filled = BarrierRing(shared, stages, warps=1)
-        self.released = BarrierRing(shared, stages, warps=4 * schedule.consumers // schedule.stride)
-        self.keys_filled = BarrierRing(shared, buffers, warps=1)
-        self.keys_released = BarrierRing(shared, buffers, warps=4 * schedule.consumers)
+        self.filled = BarrierRing(shared, stages, arrivals=ptx.WARP)
+        readers = ptx.WARPGROUP * schedule.consumers // schedule.stride
+        self.released = BarrierRing(shared, stages, arrivals=readers)
+        self.keys_filled = BarrierRing(shared, buffers, arrivals=1)
+        self.keys_released = BarrierRing(shared, buffers, arrivals=4 * schedule.consumers)
         if ROWS % group:  # No box ever reaches the rows left over, and they must count as zeros.
             for tile in self.rows:
                 for offset in run_time_range(
@@ -152,7 +153,7 @@ class Step:
         self._notes = stream.notes(number)
 
     def release(self) -> None:
-        self._stream.released[self.number].arrive()
+        self._stream.released[self.number].arrive_each()
 
     def slots(self) -> list[Int32]:
         """The rows of the span's slots that the thread's two rows go to; negative if unused."""
