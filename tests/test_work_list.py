@@ -84,6 +84,18 @@ def test_each_pair_is_listed_once_and_windows_are_not_revisited(monkeypatch, see
     assert len(windows) == len(set(windows))
 
 
+@pytest.mark.parametrize("spans", [508, 509])
+def test_the_sort_holds_on_either_side_of_16_bits(spans):
+    """With 129 values of the key for each span, 508 spans are the most that fit."""
+    keys = 64 * BLOCK
+    blocks = np.random.default_rng(0).integers(-1, 64, (spans, 4, 1, 2), np.int32)
+    visibility = Visibility(np.zeros((spans, 4), np.int32), np.full((spans, 4), keys - 1, np.int32))
+    plan = Plan.make(query(spans, 4, 1), keys, 1, 2, BLOCK, 1)
+    found = WorkList(plan, blocks, visibility).round(jnp.int32(0)).sorted_ranges
+    expected = np.sort(blocks.reshape(spans, -1).astype(np.uint32)).astype(np.int32)
+    np.testing.assert_array_equal((found >> 7) // BLOCK, expected)
+
+
 def test_a_hot_block_is_spread_over_all_shares():
     length = 8192
     visibility = Visibility(

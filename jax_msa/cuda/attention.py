@@ -27,7 +27,7 @@ def attend(
 ) -> tuple[jax.Array, jax.Array]:
     if blocks is None:
         return _attend_densely(query, key, value, visibility, scale)
-    edges = work_list(query, key, blocks.shape[2], blocks, visibility, block_size, window_edges=64)
+    edges = work_list(query, key, blocks.shape[2], blocks, visibility, block_size)
     main = Branch(edges.plan, query, key)
 
     def run(work: Round, results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

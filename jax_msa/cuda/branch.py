@@ -14,6 +14,10 @@ from jax_msa.primitives import Visibility
 
 LOG2_E = math.log2(math.e)
 """The kernels exponentiate in base 2."""
+FORWARD_EDGES = 64
+"""Enough edges for a window to pay for loading its keys. The output and the loss share a list."""
+BACKWARD_EDGES = 1024
+"""Enough to pay for writing out its gradients."""
 _COMBINE_THREADS = 256
 _LEAST_BOX_ROWS = 4
 """Threads gather fewer rows than this faster than the copy engine does."""
@@ -26,9 +30,8 @@ def work_list(
     blocks: jax.Array | None,
     visibility: Visibility,
     block_size: int,
-    window_edges: int = 256,
+    window_edges: int = FORWARD_EDGES,
 ) -> WorkList:
-    """By default, enough edges come to a window to pay for writing out its gradients."""
     selected = None if blocks is None else blocks.shape[-1]
     plan = Plan.make(query, key.shape[1], index_heads, selected, block_size, window_edges)
     return WorkList(plan, blocks, visibility)

@@ -145,6 +145,8 @@ class WorkList:
         edge = lax.broadcasted_iota(jnp.int32, ranges.shape, 1)
         # One flat, stable sort of unsigned keys is what XLA hands to its radix sort.
         order = span * jnp.uint32(windows + 1) + window.astype(jnp.uint32)
+        if len(ranges) * (windows + 1) <= 2**16:  # Half the passes.
+            order = order.astype(jnp.uint16)
         edges = lax.sort_key_val(order.ravel(), edge.ravel(), is_stable=True)[1].reshape(
             ranges.shape
         )
