@@ -4,8 +4,8 @@
         python -m pytest tests/test_sanitizer.py
 
 That allocator gives each argument and result an allocation of its own, so that memcheck sees an
-access just outside one. Use `--tool racecheck` for shared memory. docs/design.md says what each
-tool reports.
+access just outside one. For shared memory use `--tool racecheck --kernel-name kns=msa_`.
+docs/design.md says which version of the tool to use.
 """
 
 import cases
