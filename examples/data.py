@@ -120,12 +120,13 @@ def _encoding(content: bytes) -> str:
     for mark, encoding in BYTE_ORDER_MARKS.items():
         if content.startswith(mark):
             return encoding
-    # Without a mark: UTF-32's top byte is zero, and an alphabet's high byte in UTF-16 is small.
-    for encoding, top_bytes in (("utf-32-le", content[3::4]), ("utf-32-be", content[::4])):
-        if len(content) % 4 == 0 and not any(top_bytes) and _decodes(content, encoding):
+    for encoding in ("utf-32-le", "utf-32-be"):
+        if _has_words(content, encoding):
             return encoding
+    # In UTF-16 without a mark, every other byte is zero for Latin and small for other alphabets.
     for encoding, high_bytes in (("utf-16-le", content[1::2]), ("utf-16-be", content[::2])):
-        if sum(map(high_bytes.count, range(ALPHABET_PAGES))) > len(high_bytes) / 2:
+        half, small = len(high_bytes) / 2, sum(map(high_bytes.count, range(ALPHABET_PAGES)))
+        if high_bytes.count(0) > half or (small > half and _has_words(content, encoding)):
             return encoding
     as_utf8 = content.decode(errors="replace")
     errors = as_utf8.count("\N{REPLACEMENT CHARACTER}")
@@ -133,8 +134,13 @@ def _encoding(content: bytes) -> str:
     return "utf-8" if errors <= others else "cp1252"
 
 
-def _decodes(content: bytes, encoding: str) -> bool:
-    return "\N{REPLACEMENT CHARACTER}" not in content.decode(encoding, errors="replace")
+def _has_words(content: bytes, encoding: str) -> bool:
+    """An array of integers may decode too, but has few spaces and line ends."""
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError:
+        return False
+    return text.count(" ") + text.count("\n") > len(text) / 100
 
 
 def _files(

@@ -27,6 +27,12 @@ def test_wide_encodings_need_no_mark(text, encoding):
     assert data.decode(text.encode(encoding)) == text
 
 
+@pytest.mark.parametrize(("vocabulary", "dtype"), [(50_257, "<i4"), (4096, "<u2"), (50_257, "<u2")])
+def test_token_ids_are_not_text(vocabulary, dtype):
+    ids = np.random.default_rng(0).integers(vocabulary, size=20_000)
+    assert data.decode(ids.astype(dtype).tobytes()) is None
+
+
 def test_one_bad_byte_spoils_one_character():
     assert data.decode(TEXT.encode() + b"\xff") == TEXT + "\N{REPLACEMENT CHARACTER}"
 
