@@ -1,7 +1,7 @@
 """Inputs on which sparse-attention and FFI libraries are known to go wrong.
 
-Arrays past 2^31 elements and the speed of hot blocks are in test_long.py, and wrong layouts and
-mixed dtypes in test_errors.py.
+The kernels' arrays past 2^31 elements and speed on hot blocks are in test_long.py, and wrong
+layouts and mixed dtypes in test_errors.py.
 """
 
 import functools
@@ -9,12 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import cases
 import jax
+import jax.numpy as jnp
 import judge
 import numpy as np
 import pytest
 import reference
 from cases import kernel_variant
 from configurations import BY_NAME, GROUP4, GROUP16
+
+from jax_msa import block_sparse_attention
+from jax_msa.primitives import Visibility
+from jax_msa.xla.tiles import for_each_tile
 
 narrow_and_wide = pytest.mark.parametrize(
     "configuration", [BY_NAME["group1"], kernel_variant(GROUP4)]
@@ -145,6 +150,38 @@ def test_every_token_picks_the_first_block(configuration, implementation):
     results = cases.run("sparse", case, implementation)
     assert (results["blocks"][..., 0] == 0).all()
     judge.check(case, results)
+
+
+def test_a_hot_block_costs_the_jnp_implementation_no_more_tiles():
+    """Tiles are all of one size, so their number stands for its time."""
+    tokens = np.arange(8192, dtype=np.int32)[None]
+    visibility = Visibility(np.zeros_like(tokens), tokens)
+
+    def tiles(other):
+        blocks = np.stack([other, tokens // 128], axis=-1)[:, :, None].astype(np.int32)
+        sizes = {"lanes": 1, "key_count": tokens.size, "block_size": 128}
+        return for_each_tile(lambda count, _: count + 1, np.int32(0), blocks, visibility, **sizes)
+
+    earlier = np.random.default_rng(0).integers(np.maximum(tokens // 128, 1))
+    hot, spread = (tiles(np.where(tokens < 128, -1, other)) for other in (0, earlier))
+    assert 0 < hot <= spread
+
+
+@pytest.mark.long
+def test_jnp_reads_keys_past_element_2_to_the_31():
+    """Needs about 5 GiB, and no GPU."""
+    case = cases.draw(BY_NAME["group2"], 1, 256, 1024)
+    blocks, filler = cases.random_indices(case), 2**23
+
+    @functools.partial(jax.jit, static_argnums=3)
+    def attend(query, key, blocks, filler):
+        key = jax.lax.optimization_barrier(jnp.pad(key, [(0, 0), (filler, 0), (0, 0), (0, 0)]))
+        blocks = jnp.where(blocks < 0, -1, blocks + filler // 128)
+        return block_sparse_attention(query, key, key, blocks, implementation="xla")
+
+    far, near = (attend(case.query, case.key, blocks, each) for each in (filler, 0))
+    assert near.any()
+    judge.check_identical({"out": np.asarray(far)}, {"out": np.asarray(near)})
 
 
 @pytest.mark.parametrize(
