@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_msa.cuda import scaling
-from jax_msa.cuda.branch import LOG2_E, Branch, lesson, teach, work_list
+from jax_msa.cuda.branch import LOG2_E, Branch, lesson, lifted_lse, teach, work_list
 from jax_msa.cuda.kernel import Fresh, InPlace, Kernel, Tiled
 from jax_msa.cuda.plan import check_rows
 from jax_msa.cuda.work_list import Round, seen_keys
@@ -98,8 +97,7 @@ def loss_terms(
     edges = work_list(query, key, index_query.shape[2], blocks, visibility, block_size)
     plan = edges.plan
     main, index = Branch(plan, query, key), Branch(plan, index_query, index_key)
-    lift = scaling.lift(query.dtype)
-    lse = lse * LOG2_E - math.log2(lift)
+    lse, lift = lifted_lse(lse, query)
 
     def run(work: Round, sums: jax.Array) -> jax.Array:
         (terms,) = index.stream(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from jax_msa.cuda import scaling
 from jax_msa.cuda.kernel import Argument, Fresh, InPlace, Kernel, Tiled
 from jax_msa.cuda.plan import Plan, check_rows
 from jax_msa.cuda.work_list import Round, WorkList
@@ -120,8 +121,14 @@ class Branch:
         return work.arguments(self.plan.index_heads * self.parts, self.key.shape[2])
 
 
+def lifted_lse(lse: jax.Array, query: jax.Array) -> tuple[jax.Array, int]:
+    """The main branch's LSE as the kernels take it, and the factor that their probabilities get."""
+    lift = scaling.lift(query.dtype)
+    return lse * LOG2_E - math.log2(lift), lift
+
+
 def teach(main: Branch, work: Round, lse: jax.Array, scale: float) -> jax.Array:
-    """The round's teacher, given the LSE in base 2."""
+    """The round's teacher, given `lifted_lse`."""
     return main.stream(
         "teacher",
         work,

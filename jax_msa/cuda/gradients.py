@@ -1,6 +1,5 @@
 """The backward pass."""
 
-import math
 from typing import NamedTuple
 
 import jax
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_msa.cuda import scaling, support
-from jax_msa.cuda.branch import BACKWARD_EDGES, LOG2_E, Branch, lesson, teach, work_list
+from jax_msa.cuda.branch import BACKWARD_EDGES, LOG2_E, Branch, lesson, lifted_lse, teach, work_list
 from jax_msa.cuda.kernel import Argument, InPlace
 from jax_msa.cuda.work_list import Round
 from jax_msa.primitives import Gradients, LossCotangent, OutputCotangent, Visibility
@@ -100,8 +99,7 @@ def gradients(
         heads = _dense_heads(query, key) if loss is None else loss.index_query.shape[2]
     edges = work_list(query, key, heads, blocks, visibility, block_size, BACKWARD_EDGES)
     main = Branch(edges.plan, query, key)
-    lift = scaling.lift(query.dtype)
-    lse = lse * LOG2_E - math.log2(lift)
+    lse, lift = lifted_lse(lse, query)
     initial: dict[str, _Sums] = {}
 
     if output is not None:
