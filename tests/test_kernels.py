@@ -71,8 +71,10 @@ def check_limits(kernels):
 
 
 @pytest.mark.parametrize("configuration", [M3, SMALL, *CONFIGURATIONS[2:]])
-def test_training_steps_compile(compile_for, configuration):
+def test_training_steps_compile_in_a_minute(compile_for, configuration):
+    began = time.process_time()
     kernels = compile_for(configuration, both_steps(configuration))
+    assert time.process_time() - began < 60
     assert {kernel.name for kernel in kernels} == STEP_KERNELS | {"dense_forward"}
     check_limits(kernels)
 
