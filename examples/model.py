@@ -104,7 +104,9 @@ class Decoder(nnx.Module):
 
     def _run(self, apply: Callable[..., Any], tokens: Tokens) -> tuple[jax.Array, Any]:
         scan = nnx.scan(apply, in_axes=(0, nnx.Carry), out_axes=(nnx.Carry, 0))
-        x, by_layer = scan(self.blocks, self.embedding(jnp.asarray(tokens)))
+        # `Embed` would cast before the look-up, and so sum a token's gradients in 16 bits.
+        x = jnp.take(self.embedding.embedding[...], jnp.asarray(tokens), axis=0)
+        x, by_layer = scan(self.blocks, x.astype(self.embedding.dtype))
         x = self.norm(x)
         logits = self.embedding.attend(x) if self.tied_embedding else self.head(x)
         return logits.astype(jnp.float32), by_layer

@@ -93,6 +93,20 @@ def test_training_lowers_both_losses(tmp_path, monkeypatch, capsys):
         assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_frequent_token_s_gradient_is_summed_in_float32():
+    """A bfloat16 sum stops growing after a few hundred equal terms."""
+    attention = {"num_heads": 1, "head_dim": 8, "implementation": "xla"}
+    tokens = np.zeros((1, 2048), np.int32)
+
+    def gradient(dtype):
+        config = train.ModelConfig(attention, 1, 16, 16, dtype=dtype)
+        grad = nnx.jit(nnx.grad(lambda model: model(tokens, mode="dense")[0][..., 0].mean()))
+        return grad(train.Decoder(config, rngs=nnx.Rngs(0))).embedding.embedding[...]
+
+    found, expected = gradient("bfloat16"), gradient("float32")
+    assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
+
+
 def test_an_empty_folder_gets_one_line(tmp_path):
     command = [sys.executable, train.__file__, "--data", str(tmp_path)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
