@@ -1,11 +1,11 @@
 """Steps small enough for compute-sanitizer, which reach every kernel with ragged edges.
 
     XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool memcheck --error-exitcode 1 \
-        python -m pytest tests/test_sanitizer.py
+        --report-api-errors explicit python -m pytest tests/test_sanitizer.py
 
 That allocator gives each argument and result an allocation of its own, so that memcheck sees an
 access just outside one. For shared memory use `--tool racecheck --kernel-name kns=msa_`.
-docs/design.md says which version of the tool to use.
+docs/design.md says which version of the tool to use, and why only explicit API errors count.
 """
 
 import cases
