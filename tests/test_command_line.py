@@ -144,15 +144,24 @@ def test_check_accepts_rounding(capsys):
     assert capsys.readouterr().out.count(" ok\n") == 1 + 7 + 7
 
 
+def test_check_accepts_the_rounding_of_a_long_document_s_first_tokens():
+    """One head's query gradient nearly cancels there, and is off by 3.6% of the average row."""
+    shape = programs.SHAPES["m3"]._replace(head_size=64)
+    assert check.report(check.programs(shape, "xla")[1:2]) == 0
+
+
 @pytest.mark.parametrize("factor", [0, 1.3, np.nan])
-@pytest.mark.parametrize("name", ["out", "d key"])
-def test_check_finds_one_wrong_row(monkeypatch, capsys, name, factor):
+@pytest.mark.parametrize(
+    ("name", "token"),
+    [("out", 5), ("d key", 5), ("d query", 5), ("d query", 108)],  # 108 ends the first document
+)
+def test_check_finds_one_wrong_row(monkeypatch, capsys, name, token, factor):
     by_name = check._by_name
 
     def spoil_the_implementation(gradients, results):
         arrays = by_name(gradients, results)
         if results["out"].dtype != np.float32:
-            arrays[name][0, 5, 1] *= factor
+            arrays[name][0, token, 1] *= factor
         return arrays
 
     monkeypatch.setattr(check, "_by_name", spoil_the_implementation)

@@ -20,6 +20,7 @@ from jax_msa.cuda import cache, ffi
 
 _OPERATIONS = ("select_blocks", "sparse_attention", "warmup_attention")
 _ROUNDINGS = 4  # how far a row may be off, in units of its dtype's precision
+_PLACES = 8  # this many neighbouring places in a document have rows of about one size
 
 
 class Comparison(NamedTuple):
@@ -90,11 +91,12 @@ def compare(program: Program) -> Iterator[Comparison]:
     expected = _by_name(*run(*widened, given))
 
     limit = _ROUNDINGS * float(jnp.finfo(program.shape.dtype).eps)
+    places = np.concatenate([np.arange(length) for length in lengths])
     for name, values in expected.items():
         if name == "block_indices":
             yield Comparison(name, float(np.mean(found[name] != values)), 0)
         else:
-            yield Comparison(name, _worst_row_error(found[name], values), limit)
+            yield Comparison(name, _worst_row_error(found[name], values, places), limit)
 
 
 def _document_lengths(shape: Shape) -> list[int]:
@@ -106,12 +108,19 @@ def _by_name(gradients: Arrays, results: Arrays) -> dict[str, np.ndarray]:
     return {name: np.asarray(array).astype(np.float32) for name, array in arrays.items()}
 
 
-def _worst_row_error(found: np.ndarray, expected: np.ndarray) -> float:
-    """The largest error of one head of one token, relative to its own size plus the usual size."""
-    rows = -1, expected.shape[-1] if expected.ndim == 4 else 1
+def _worst_row_error(found: np.ndarray, expected: np.ndarray, places: np.ndarray) -> float:
+    """The largest error of one head of one token, relative to its own size plus the usual size.
+
+    That is the size of all rows or, if larger, of those near the token's place in its document. A
+    first token's terms are many times the average, and leave their rounding where they cancel.
+    """
+    rows = len(places), -1, expected.shape[-1] if expected.ndim == 4 else 1
     errors = np.linalg.norm((found - expected).reshape(rows), axis=-1)
     sizes = np.linalg.norm(expected.reshape(rows), axis=-1)
-    return float(np.max(errors / (sizes + np.sqrt(np.mean(sizes**2)))))
+    squares, runs = np.mean(sizes**2, axis=1), places // _PLACES
+    nearby = np.bincount(runs, squares) / np.bincount(runs)
+    usual = np.sqrt(np.maximum(nearby[runs, None], squares.mean()))
+    return float(np.max(errors / (sizes + usual)))
 
 
 def _facts() -> Iterator[tuple[str, object]]:
