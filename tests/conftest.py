@@ -18,7 +18,8 @@ os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
 
 import jax
 import pytest
-from configurations import Configuration
+
+from tests.support.configurations import Configuration
 
 jax.config.update("jax_num_cpu_devices", 8)
 

@@ -1,0 +1,24 @@
+"""Steps small enough for compute-sanitizer, which reach every kernel with ragged edges.
+
+    XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool memcheck --error-exitcode 1 \
+        --report-api-errors explicit python -m pytest tests/cuda/test_sanitizer.py
+
+That allocator gives each argument and result an allocation of its own, so that memcheck sees an
+access just outside one. For shared memory use `--tool racecheck --kernel-name kns=msa_`.
+docs/design.md says which version of the tool to use, and why only explicit API errors count.
+"""
+
+import pytest
+
+from tests.support import cases, judge
+from tests.support.configurations import BY_NAME, GROUP4
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("operation", ["sparse", "warmup"])
+@pytest.mark.parametrize("configuration", [GROUP4, BY_NAME["group2"]])
+def test_small_packed_step(configuration, operation):
+    """The copy engine gathers groups of four, and threads gather groups of two."""
+    case = cases.draw(configuration, 1, 75, 701, segment_ids=cases.documents([3, 677, 21]))
+    judge.check(case, cases.run(operation, case, "cuda"))

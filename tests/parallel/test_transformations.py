@@ -1,0 +1,162 @@
+"""vmap, scan, checkpoint, export, the compilation cache, and derivatives that do not exist."""
+
+import functools
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_msa
+from tests.support import ROOT
+from tests.support.programs import assert_same, count_calls, forward, problem, problem_for, step
+
+
+@functools.cache
+def plain_step(implementation):
+    return jax.jit(step(forward(implementation=implementation)))
+
+
+def stack(*trees):
+    return jax.tree.map(lambda *each: np.stack(each), *trees)
+
+
+@pytest.mark.parametrize(
+    "mapped",
+    [("query", "index_key", "d_loss"), ("value", "segment_ids")],
+    ids="+".join,
+)
+def test_vmap_of_grad_with_some_operands_mapped(implementation, mapped):
+    case, other = problem_for(implementation), problem_for(implementation, seed=1)
+    other = other.replace(segment_ids=other.segment_ids[::-1])
+    variants = [{name: getattr(each, name) for name in mapped} for each in (case, other, case)]
+    function = step(forward(implementation=implementation))
+    actual = jax.jit(jax.vmap(lambda fields: function(case.replace(**fields))))(stack(*variants))
+    expected = [plain_step(implementation)(case.replace(**fields)) for fields in variants]
+    assert_same(actual, stack(*expected))
+
+
+def test_grad_through_scan_of_checkpoint(implementation):
+    layers = [problem_for(implementation, seed=seed) for seed in range(2)]
+    layer = jax.checkpoint(forward(implementation=implementation), policy=jax_msa.save_selection)
+
+    def scanned(case):
+        return jax.lax.scan(lambda _, case: (None, layer(case)), None, case)[1]
+
+    actual = jax.jit(step(scanned))(stack(*layers))
+    assert_same(actual, stack(*map(plain_step(implementation), layers)))
+
+
+POLICIES = [
+    pytest.param(None, {"top_blocks": 2, "attend": 2, "loss_terms": 2}, id="nothing"),
+    pytest.param(jax_msa.save_selection, {"attend": 2, "loss_terms": 2}, id="selection"),
+    pytest.param(jax_msa.save_context, {}, id="context"),
+]
+ONCE = {"top_blocks": 1, "attend": 1, "loss_terms": 1, "gradients": 1}
+
+
+@pytest.mark.parametrize(("policy", "repeated"), POLICIES)
+def test_policies_decide_what_runs_twice(implementation, policy, repeated):
+    """Squaring makes the backward pass need the results themselves, as a model's does."""
+    function = forward(implementation=implementation)
+    squared = jax.checkpoint(lambda case: jax.tree.map(jnp.square, function(case)), policy=policy)
+    assert count_calls(step(squared), problem_for(implementation)) == ONCE | repeated
+
+
+def test_an_unused_loss_costs_nothing(implementation):
+    case = problem_for(implementation).replace(d_loss=None)
+
+    def out_alone(case):
+        return {"out": forward(implementation=implementation)(case)["out"]}
+
+    assert count_calls(step(out_alone), case) == {"top_blocks": 1, "attend": 1, "gradients": 1}
+    assert count_calls(out_alone, case) == {"top_blocks": 1, "attend": 1}
+
+
+@pytest.mark.parametrize(
+    ("used", "argnums", "branches"),
+    [
+        ((0,), range(5), ["output"]),
+        ((1,), range(5), ["loss"]),
+        ((0, 1), (3, 4), ["loss"]),
+        ((0, 1), (0,), ["output"]),
+        ((0, 1), range(5), ["output", "loss"]),
+    ],
+)
+def test_the_backward_pass_runs_only_the_branches_that_matter(monkeypatch, used, argnums, branches):
+    asked, gradients = [], jax_msa.xla.gradients
+
+    def spy(query, key, lse, output, loss, *arrays, **static):
+        asked.extend(name for name, x in (("output", output), ("loss", loss)) if x is not None)
+        return gradients(query, key, lse, output, loss, *arrays, **static)
+
+    def objective(*operands):
+        # A scale that no other case has, so that none has traced this backward pass before.
+        scale = 1 + len(used) + used[0] / 2 + len(argnums) / 16
+        results = jax_msa.warmup_attention(*operands, scale=scale, implementation="xla")
+        return sum(results[n].sum() for n in used)
+
+    monkeypatch.setattr(jax_msa.xla, "gradients", spy)
+    jax.eval_shape(jax.grad(objective, argnums), *problem().operands)
+    assert asked == branches
+
+
+def test_export_survives_serialisation(implementation):
+    case = problem_for(implementation)
+    leaves, structure = jax.tree.flatten(case)
+    function = jax.jit(lambda *leaves: plain_step(implementation)(structure.unflatten(leaves)))
+    checks = [jax.export.DisabledSafetyCheck.custom_call("jax_msa_launch")]
+    exported = jax.export.export(function, disabled_checks=checks)(*leaves)
+    restored = jax.export.deserialize(exported.serialize())
+    assert_same(restored.call(*leaves), plain_step(implementation)(case))
+
+
+CACHED_PROGRAM = """
+import sys
+
+import jax
+
+from tests.support.programs import forward, problem_for, step
+
+events = []
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+case = problem_for(sys.argv[1])
+jax.block_until_ready(jax.jit(step(forward(implementation=sys.argv[1])))(case))
+print(*(events.count(f"/jax/compilation_cache/cache_{kind}") for kind in ("hits", "misses")))
+"""
+
+
+def test_a_fresh_process_hits_the_persistent_cache(implementation, tmp_path):
+    plain_step(implementation)(problem_for(implementation))  # any kernels are compiled here
+    environment = os.environ | {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+
+    def hits_and_misses():
+        command = [sys.executable, "-c", CACHED_PROGRAM, implementation]
+        return subprocess.check_output(command, cwd=ROOT, env=environment).split()
+
+    assert hits_and_misses() == [b"0", b"1"]
+    assert hits_and_misses() == [b"1", b"0"]
+
+
+def energy(query):
+    return jnp.sum(forward()(problem().replace(query=query))["out"] ** 2)
+
+
+def test_forward_mode_fails_clearly():
+    query = problem().query
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jit(lambda query: jax.jvp(energy, (query,), (query,))).lower(query)
+
+
+@pytest.mark.parametrize(
+    "second", [jax.hessian(energy), jax.grad(lambda query: jax.grad(energy)(query).sum())]
+)
+def test_second_derivatives_fail_clearly(second):
+    with pytest.raises(NotImplementedError, match="second derivatives are not supported"):
+        jax.eval_shape(second, problem().query)
