@@ -9,9 +9,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_msa import core
-from jax_msa.core.explicit_mesh import with_replicated_results
 from jax_msa.core.operands import INDEX, MAIN, check
 from jax_msa.core.promotion import usual_promotion
+from jax_msa.core.sharding.explicit_mesh import with_replicated_results
 
 
 class Recall(NamedTuple):

@@ -1,8 +1,8 @@
 """Everything between the public functions and the primitives, written once for both kinds."""
 
+from jax_msa.core.call import attend, select
 from jax_msa.core.documents import token_positions
 from jax_msa.core.operands import Operands, Result
-from jax_msa.core.operations import attend, select
 from jax_msa.core.options import Options
 
 __all__ = ["Operands", "Options", "Result", "attend", "select", "token_positions"]

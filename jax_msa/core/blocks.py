@@ -6,8 +6,8 @@ Short rows are ordered by comparing all pairs, which fuses into a few passes whe
 import jax
 import jax.numpy as jnp
 
-from jax_msa.core.explicit_mesh import sharded_like
 from jax_msa.core.options import Options
+from jax_msa.core.sharding.explicit_mesh import sharded_like
 from jax_msa.primitives import Primitives, Visibility
 
 LONGEST_COMPARED_ROW = 32  # beyond this XLA stores the comparisons

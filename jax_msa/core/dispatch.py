@@ -10,11 +10,11 @@ import jax
 from jax import lax
 
 from jax_msa import cuda, xla
-from jax_msa.core.auto_mesh import on_auto_mesh
-from jax_msa.core.explicit_mesh import on_explicit_mesh
 from jax_msa.core.operands import Operands
 from jax_msa.core.options import Implementation, Options
 from jax_msa.core.promotion import usual_promotion
+from jax_msa.core.sharding.auto_mesh import on_auto_mesh
+from jax_msa.core.sharding.explicit_mesh import on_explicit_mesh
 from jax_msa.cuda import support
 from jax_msa.manual_axes import varying_like
 

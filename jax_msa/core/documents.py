@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_msa.core.explicit_mesh import sharded_like
+from jax_msa.core.context_parallel.positions import gather_sequence, shard_count, token_numbers
 from jax_msa.core.operands import Operands, as_array
 from jax_msa.core.options import MAX_LENGTH
 from jax_msa.core.promotion import usual_promotion
-from jax_msa.core.shards import gather_sequence, shard_count, token_numbers
+from jax_msa.core.sharding.explicit_mesh import sharded_like
 from jax_msa.manual_axes import varying_like
 from jax_msa.parallel import ContextParallel
 from jax_msa.primitives import Visibility

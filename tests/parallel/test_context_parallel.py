@@ -12,8 +12,8 @@ from jax.sharding import AxisType
 
 import jax_msa
 from jax_msa import ContextParallel, unzigzag, zigzag
-from jax_msa.core import merging
-from jax_msa.core.shards import token_numbers
+from jax_msa.core.context_parallel import merging
+from jax_msa.core.context_parallel.positions import token_numbers
 from jax_msa.primitives import Candidates
 from tests.support import cases
 from tests.support.configurations import GROUP4

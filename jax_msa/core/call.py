@@ -10,16 +10,16 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jax_msa.core import autodiff
 from jax_msa.core.blocks import accept_blocks, choose_blocks
+from jax_msa.core.context_parallel.exchange import Exchanging
+from jax_msa.core.context_parallel.positions import axis_sizes
 from jax_msa.core.dispatch import Backend, choose_backend
 from jax_msa.core.documents import visibility_of
-from jax_msa.core.exchange import Exchanging
-from jax_msa.core.explicit_mesh import align, sharded_like
 from jax_msa.core.operands import INDEX, MAIN, Operands, Result, check
 from jax_msa.core.options import Options
 from jax_msa.core.promotion import usual_promotion
 from jax_msa.core.remat import CONTEXT, SELECTION
-from jax_msa.core.sharding import head_parts
-from jax_msa.core.shards import axis_sizes
+from jax_msa.core.sharding.explicit_mesh import align, sharded_like
+from jax_msa.core.sharding.split import head_parts
 from jax_msa.manual_axes import varying_like
 from jax_msa.primitives import Primitives
 

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_msa.core import merging
-from jax_msa.core.shards import (
+from jax_msa.core.context_parallel import merging
+from jax_msa.core.context_parallel.positions import (
     AxisSizes,
     gather_sequence,
     run_starts,

@@ -7,7 +7,7 @@ import jax
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jax_msa.core.operands import Operands
-from jax_msa.core.sharding import Axes, Split, head_parts, in_shard_map, mesh_of
+from jax_msa.core.sharding.split import Axes, Split, head_parts, in_shard_map, mesh_of
 
 
 def align(operands: Operands) -> Operands:

@@ -8,7 +8,7 @@ import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import Mesh
 
-from jax_msa.core.sharding import Axes, Split, in_shard_map, mesh_of, on_share
+from jax_msa.core.sharding.split import Axes, Split, in_shard_map, mesh_of, on_share
 
 
 def on_auto_mesh(function: Callable[..., Any], batch_axes: int, unit: int) -> Callable[..., Any]:

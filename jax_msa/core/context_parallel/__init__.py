@@ -1,0 +1,1 @@
+"""Context parallelism: running the primitives when the keys are split along the sequence."""
