@@ -1,11 +1,13 @@
 """Context parallelism: one sequence split over the devices of a mesh axis."""
 
 import dataclasses
+import numbers
 from collections.abc import Hashable, Sequence
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 __all__ = ["ContextParallel", "unzigzag", "zigzag"]
@@ -52,13 +54,27 @@ def unzigzag(x: ArrayLike, shards: int, axis: int = 1) -> jax.Array:
 
 
 def _zigzag_order(shards: int) -> list[int]:
+    if not isinstance(shards, numbers.Integral) or isinstance(shards, bool):
+        raise TypeError(f"shards is {shards!r}; it must be a static Python int.")
     if shards < 1:
         raise ValueError(f"shards is {shards}; it must be at least 1.")
     return [piece for shard in range(shards) for piece in (shard, 2 * shards - 1 - shard)]
 
 
+def _without_truncation(x: ArrayLike) -> jax.Array:
+    """JAX keeps the low 32 bits of NumPy's 64-bit integers, which could merge two documents."""
+    if isinstance(x, np.ndarray) and x.dtype.kind in "iu":
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+        if dtype != x.dtype and (lost := x[x.astype(dtype) != x]).size:
+            raise ValueError(
+                f"x holds {lost[0]}, which does not fit in JAX's {dtype}; renumber the ids, as "
+                "with np.unique(x, return_inverse=True), or set jax_enable_x64."
+            )
+    return jnp.asarray(x)
+
+
 def _reorder(x: ArrayLike, order: Sequence[int], axis: int) -> jax.Array:
-    x = jnp.asarray(x)
+    x = _without_truncation(x)
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"axis is {axis}, but x has shape {x.shape}; name its sequence axis.")
     if x.shape[axis] % len(order):
@@ -73,5 +89,7 @@ def _reorder(x: ArrayLike, order: Sequence[int], axis: int) -> jax.Array:
         whole = jax.reshard(x, sharding.update(spec=jax.P(*spec)))
         return jax.reshard(_reorder(whole, order, axis), sharding)
     axis %= x.ndim
-    pieces = x.reshape(*x.shape[:axis], len(order), -1, *x.shape[axis + 1 :])
+    pieces = x.reshape(
+        *x.shape[:axis], len(order), x.shape[axis] // len(order), *x.shape[axis + 1 :]
+    )
     return jnp.take(pieces, jnp.array(order), axis, mode="clip").reshape(x.shape)

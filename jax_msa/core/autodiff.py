@@ -130,8 +130,11 @@ def _backward(settings: Settings, saved: Residuals, cotangents: Any) -> tuple[An
         index_scale=settings.index_scale,
         deterministic=settings.deterministic,
     )
-    dtype = saved.inputs.query.dtype
-    return Inputs(*jax.tree.map(lambda each: each.astype(dtype), gradients)), None, None
+    narrowed = (
+        None if gradient is None or operand is None else gradient.astype(operand.dtype)
+        for gradient, operand in zip(gradients, saved.inputs, strict=True)
+    )
+    return Inputs._make(narrowed), None, None
 
 
 def _output_cotangent(

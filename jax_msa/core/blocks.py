@@ -10,7 +10,7 @@ from jax_msa.core.options import Options
 from jax_msa.core.sharding.explicit_mesh import sharded_like
 from jax_msa.primitives import Primitives, Visibility
 
-LONGEST_COMPARED_ROW = 32  # beyond this XLA stores the comparisons
+LONGEST_COMPARED_ROW = 32  # For longer rows, XLA writes the table of comparisons to memory.
 
 
 def choose_blocks(
@@ -20,7 +20,7 @@ def choose_blocks(
     visibility: Visibility,
     options: Options,
 ) -> jax.Array:
-    """The forced blocks and the best of the rest, `[B, T, Hi, top_k_blocks]`, in order."""
+    """The forced blocks and the best of the rest, `[B, T, Hi, top_k_blocks]`, ascending."""
     own = _own_block(visibility, options.block_size)
     first = jnp.arange(options.init_blocks, dtype=jnp.int32)
     parts = [
@@ -55,6 +55,12 @@ def accept_blocks(block_indices: jax.Array, visibility: Visibility, block_size: 
     return _ascending(jnp.where(repeated, -1, blocks))
 
 
+def padded(blocks: jax.Array, count: int) -> jax.Array:
+    """Rows of ids, lengthened to `count` with -1."""
+    widths = [(0, 0)] * 3 + [(0, count - blocks.shape[-1])]
+    return jnp.pad(blocks, widths, constant_values=-1) if count > blocks.shape[-1] else blocks
+
+
 def repeats(blocks: jax.Array) -> jax.Array:
     """Which ids also stand earlier in their row, by comparing all pairs."""
     places = jnp.arange(blocks.shape[-1])
@@ -73,9 +79,12 @@ def _own_block(visibility: Visibility, block_size: int) -> jax.Array:
 
 
 def _for_scoring(array: jax.Array, options: Options) -> jax.Array:
-    """Saturating, and with no scale taken from the data: no token affects another's score."""
+    """`array` in `selection_dtype`, saturating.
+
+    It is not rescaled: a scale taken from the data would let one token change another's score.
+    """
     array = jax.lax.stop_gradient(array)
-    if options.selection_dtype is None:
+    if options.selection_dtype is None or array.dtype == options.selection_dtype:
         return array
     largest = float(jnp.finfo(options.selection_dtype).max)
     return jnp.clip(array, -largest, largest).astype(options.selection_dtype)

@@ -2,16 +2,15 @@
 
 import dataclasses
 import functools
-from typing import cast
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_msa.core import autodiff
-from jax_msa.core.blocks import accept_blocks, choose_blocks
+from jax_msa.core.blocks import accept_blocks, choose_blocks, padded
 from jax_msa.core.context_parallel.exchange import Exchanging
-from jax_msa.core.context_parallel.positions import axis_sizes
+from jax_msa.core.context_parallel.positions import axis_sizes, shard_count
 from jax_msa.core.dispatch import Backend, choose_backend
 from jax_msa.core.documents import visibility_of
 from jax_msa.core.operands import INDEX, MAIN, Operands, Result, check
@@ -21,48 +20,62 @@ from jax_msa.core.remat import CONTEXT, SELECTION
 from jax_msa.core.sharding.explicit_mesh import align, sharded_like
 from jax_msa.core.sharding.split import head_parts
 from jax_msa.manual_axes import varying_like
-from jax_msa.primitives import Primitives
+from jax_msa.primitives import Primitives, Visibility
 
 
-def attend(operands: Operands, options: Options, *, with_loss: bool = True) -> Result:
-    """Attention over the given blocks, the selected ones, or in warm-up all visible keys."""
+def attend(
+    operands: Operands,
+    options: Options,
+    *,
+    with_loss: bool = True,
+    visibility: Visibility | None = None,
+) -> Result:
+    """Attention over the given blocks, the selected ones, or in warm-up all visible keys.
+
+    A caller that knows the `visibility`, as a decoding cache does, may pass it in place of segment
+    ids and an offset.
+    """
     required: tuple[str, ...] = MAIN + INDEX if with_loss else MAIN
     if options.warmup:
         operands = operands._replace(block_indices=None)
     elif not with_loss:
         required += ("block_indices",)
-    operands = check(operands, required)
-    return _run(operands, options, choose_backend(operands, options))
+    operands = check(operands, required, options.selection_dtype)
+    return _run(operands, visibility, options, choose_backend(operands, options))
 
 
 def select(operands: Operands, options: Options) -> jax.Array:
     """The selection alone."""
-    operands = check(operands, INDEX)
-    return _run(operands, options, choose_backend(operands, options)).block_indices
+    operands = check(operands, INDEX, options.selection_dtype)
+    return _run(operands, None, options, choose_backend(operands, options)).block_indices
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(jax.jit, static_argnums=(2, 3))
 @usual_promotion()
-def _run(operands: Operands, options: Options, backend: Backend) -> Result:
+def _run(
+    operands: Operands, visibility: Visibility | None, options: Options, backend: Backend
+) -> Result:
     given, operands = operands, align(operands)
-    primitives = cast(Primitives, dataclasses.replace(backend, head_parts=head_parts(operands)))
+    primitives: Primitives = dataclasses.replace(backend, head_parts=head_parts(operands))
     if (parallel := options.context_parallel) is not None:
         primitives = Exchanging(primitives, parallel, axis_sizes(parallel))
-    visibility = visibility_of(operands, parallel)
-    operands = varying_like(operands, visibility)
-    inputs = autodiff.Inputs(*operands[:5])
+    if visibility is None:
+        visibility = visibility_of(operands, parallel)
+    else:
+        visibility = Visibility(*(sharded_like(each, operands.query) for each in visibility))
+    operands, visibility = varying_like((operands, visibility), operands, visibility)
 
-    blocks = None
-    if operands.block_indices is not None:
-        blocks = accept_blocks(operands.block_indices, visibility, options.block_size)
-    elif not options.warmup:
-        index_query, index_key = operands.index_query, operands.index_key
-        blocks = choose_blocks(primitives, index_query, index_key, visibility, options)
-    if blocks is not None:
-        blocks = checkpoint_name(checkpoint_name(blocks, SELECTION), CONTEXT)
+    blocks = block_indices = None
+    if not options.warmup:
+        key_count = shard_count(parallel) * operands.leading[1].shape[1]
+        blocks, block_indices = _blocks(primitives, operands, visibility, options, key_count)
     if operands.query is None:
-        return Result(block_indices=blocks)
+        return Result(block_indices=block_indices)
 
+    inputs = autodiff.Inputs(*operands[:5])
+    if inputs.index_key is not None and backend.implementation != "xla":
+        # The loss's kernels take no FP8 keys. A program that does not use the loss drops the cast.
+        inputs = inputs._replace(index_key=inputs.index_key.astype(inputs.query.dtype))
     settings = autodiff.Settings(
         primitives,
         options.block_size,
@@ -74,7 +87,37 @@ def _run(operands: Operands, options: Options, backend: Backend) -> Result:
     if operands.sinks is not None:
         out, lse = _add_sinks(out, lse, operands.sinks)
     loss = None if divergence is None else divergence.mean(axis=2)
-    return Result(sharded_like(out, given.query), sharded_like(lse, given.query), loss, blocks)
+    return Result(
+        sharded_like(out, given.query), sharded_like(lse, given.query), loss, block_indices
+    )
+
+
+def _blocks(
+    primitives: Primitives,
+    operands: Operands,
+    visibility: Visibility,
+    options: Options,
+    key_count: int,
+) -> tuple[jax.Array, jax.Array]:
+    """The blocks to attend to, and the same in rows as long as the caller asked for.
+
+    The first are no more than the keys can fill, so that a huge `top_k_blocks` costs nothing.
+    """
+    existing = -(-key_count // options.block_size)
+    if operands.block_indices is not None:
+        count = operands.block_indices.shape[-1]
+        blocks = accept_blocks(operands.block_indices, visibility, options.block_size)
+        blocks = blocks[..., :existing]
+    else:
+        count = options.top_k_blocks
+        if count > existing:  # Every visible block is selected, so none needs a score.
+            options = dataclasses.replace(
+                options, top_k_blocks=existing, local_blocks=existing, init_blocks=0
+            )
+        index_query, index_key = operands.index_query, operands.index_key
+        blocks = choose_blocks(primitives, index_query, index_key, visibility, options)
+    blocks = checkpoint_name(checkpoint_name(blocks, SELECTION), CONTEXT)
+    return blocks, padded(blocks, count)
 
 
 def _scale(given: float | None, query: jax.Array | None) -> float:
@@ -90,5 +133,5 @@ def _add_sinks(out: jax.Array, lse: jax.Array, sinks: jax.Array) -> tuple[jax.Ar
     empty = lse == -jnp.inf
     lse = jnp.where(empty, 0, lse)
     kept = jax.nn.sigmoid(lse - sinks)[..., None]
-    scaled = out.astype(jnp.result_type(out.dtype, kept.dtype)) * kept
+    scaled = out.astype(jnp.float64 if out.dtype == jnp.float64 else jnp.float32) * kept
     return scaled.astype(out.dtype), jnp.where(empty, sinks, jnp.logaddexp(lse, sinks))

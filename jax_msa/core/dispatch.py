@@ -1,10 +1,10 @@
-"""Choosing an implementation, and making its primitives fit JAX's transformations."""
+"""Choosing between the kernels and jnp, and calling the chosen one's primitives."""
 
 import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, TypeVar
 
 import jax
 from jax import lax
@@ -13,10 +13,15 @@ from jax_msa import cuda, xla
 from jax_msa.core.operands import Operands
 from jax_msa.core.options import Implementation, Options
 from jax_msa.core.promotion import usual_promotion
-from jax_msa.core.sharding.auto_mesh import on_auto_mesh
-from jax_msa.core.sharding.explicit_mesh import on_explicit_mesh
+from jax_msa.core.transformations import batched, without_derivatives
 from jax_msa.cuda import support
 from jax_msa.manual_axes import varying_like
+from jax_msa.primitives import Candidates, Gradients, LossTerms, Primitives
+
+XLA: Primitives = xla
+CUDA: Primitives = cuda
+
+Results = TypeVar("Results")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,30 +29,41 @@ class Backend:
     """`Primitives` that run the kernels, jnp, or (for None) whichever suits the platform."""
 
     implementation: Implementation
-    target: tuple[str, str] | None = None  # here so that `jit` traces again for another build
-    head_parts: int = 1  # how finely an auto mesh may split the heads
+    target: tuple[str, str] | None = None  # Part of `jit`'s cache key: each build is traced anew.
+    head_parts: int = 1  # The most shards into which an auto mesh may split the heads.
 
-    def _call(self, name: str, *arrays: Any, **static: Any) -> Any:
-        def bind(module: Any) -> Callable[..., Any]:
-            def primitive(*arrays: Any) -> Any:
-                with jax.named_scope(f"jax_msa.{name}"), usual_promotion():
-                    return varying_like(getattr(module, name)(*arrays, **static), arrays)
+    def top_blocks(self, *arrays: Any, **static: Any) -> Candidates:
+        return self._call("top_blocks", lambda each: each.top_blocks, arrays, static)
 
-            return primitive
+    def attend(self, *arrays: Any, **static: Any) -> tuple[jax.Array, jax.Array]:
+        return self._call("attend", lambda each: each.attend, arrays, static)
 
-        functions: dict[Implementation, Callable[..., Any]] = {
-            "xla": bind(xla),
-            "cuda": bind(cuda),
-            None: functools.partial(lax.platform_dependent, cuda=bind(cuda), default=bind(xla)),
+    def loss_terms(self, *arrays: Any, **static: Any) -> LossTerms:
+        return self._call("loss_terms", lambda each: each.loss_terms, arrays, static)
+
+    def gradients(self, *arrays: Any, **static: Any) -> Gradients:
+        return self._call("gradients", lambda each: each.gradients, arrays, static)
+
+    def _call(
+        self,
+        name: str,
+        primitive_of: Callable[[Primitives], Callable[..., Results]],
+        arrays: tuple[Any, ...],
+        static: dict[str, Any],
+    ) -> Results:
+        def run(primitives: Primitives, *arrays: Any) -> Results:
+            with jax.named_scope(f"jax_msa.{name}"), usual_promotion():
+                return varying_like(primitive_of(primitives)(*arrays, **static), arrays)
+
+        kernels, portable = functools.partial(run, CUDA), functools.partial(run, XLA)
+        functions: dict[Implementation, Callable[..., Results]] = {
+            "cuda": kernels,
+            "xla": portable,
+            None: functools.partial(lax.platform_dependent, cuda=kernels, default=portable),
         }
-        head_unit = arrays[0].shape[2] // self.head_parts  # holds for a share of the heads too
-        function = _batched(functions[self.implementation], head_unit)
-        return _without_derivatives(function)(*arrays)
-
-    top_blocks = functools.partialmethod(_call, "top_blocks")
-    attend = functools.partialmethod(_call, "attend")
-    loss_terms = functools.partialmethod(_call, "loss_terms")
-    gradients = functools.partialmethod(_call, "gradients")
+        head_unit = arrays[0].shape[2] // self.head_parts  # The same for a shard of the heads.
+        function = batched(functions[self.implementation], head_unit)
+        return without_derivatives(function)(*arrays)
 
 
 def choose_backend(operands: Operands, options: Options) -> Backend:
@@ -79,6 +95,8 @@ def _problem_obstacle(operands: Operands, options: Options) -> str | None:
         if scale is not None and scale <= 0:
             return f"{name} is {scale}, and the kernels need a positive one"
     query, index_query, given = operands.query, operands.index_query, operands.block_indices
+    if query is not None and (value_size := operands.value.shape[3]) != query.shape[3]:
+        return f"value has head size {value_size}, and the kernels need query's {query.shape[3]}"
     queries = {"query": query, "index_query": index_query}
     group = 1
     if query is not None:
@@ -92,42 +110,3 @@ def _problem_obstacle(operands: Operands, options: Options) -> str | None:
         group=group,
         selected=0 if options.warmup else selected,
     )
-
-
-def _batched(function: Callable[..., Any], head_unit: int, axes: int = 1) -> Callable[..., Any]:
-    """A primitive of arrays with `axes` batch axes, which meshes may split and `vmap` adds to.
-
-    They become one only in a device's share. Earlier, that would cut across the shards.
-    """
-
-    def folded(*arrays: Any) -> Any:
-        batch = jax.tree.leaves(arrays)[0].shape[:axes]
-        results = function(*jax.tree.map(lambda array: lax.collapse(array, 0, axes), arrays))
-        return jax.tree.map(lambda array: array.reshape(*batch, *array.shape[1:]), results)
-
-    mappable = jax.custom_batching.custom_vmap(on_auto_mesh(folded, axes, head_unit))
-
-    @mappable.def_vmap
-    def rule(size: int, mapped: list[Any], *arrays: Any) -> tuple[Any, Any]:
-        def spread(array: jax.Array, is_mapped: bool) -> jax.Array:
-            return array if is_mapped else lax.broadcast(array, (size,))
-
-        wider = _batched(function, head_unit, axes + 1)
-        results = wider(*jax.tree.map(spread, list(arrays), mapped))
-        return results, jax.tree.map(lambda _: True, results)
-
-    return on_explicit_mesh(mappable, axes)
-
-
-def _without_derivatives(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Only a derivative of the `custom_vjp`'s own rules can reach a primitive."""
-
-    def refuse(*_: Any) -> NoReturn:
-        raise NotImplementedError(
-            "jax_msa's attention has first derivatives in reverse mode (jax.grad, jax.vjp) only; "
-            "second derivatives are not supported."
-        )
-
-    guarded = jax.custom_jvp(function)
-    guarded.defjvp(refuse)
-    return guarded

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jax_msa.core.options import MAX_LENGTH
 
 LAYOUTS = {
     "query": ("B", "T", "Hq", "D"),
     "key": ("B", "S", "Hkv", "D"),
-    "value": ("B", "S", "Hkv", "D"),
+    "value": ("B", "S", "Hkv", "Dv"),
     "index_query": ("B", "T", "Hi", "Di"),
     "index_key": ("B", "S", "Hik", "Di"),
     "block_indices": ("B", "T", "Hi", "K"),
@@ -48,20 +49,28 @@ class Operands(NamedTuple):
 class Result(NamedTuple):
     """What a call gives, with None for what it was not asked."""
 
-    out: Any = None  # [B, T, Hq, D]
+    out: Any = None  # [B, T, Hq, Dv]
     lse: Any = None  # [B, T, Hq]
     index_loss: Any = None  # [B, T]
     block_indices: Any = None  # [B, T, Hi, K]
 
 
-def check(operands: Operands, required: Collection[str]) -> Operands:
-    """`operands` as JAX arrays that fit together, or an error that says what is wrong."""
+def check(
+    operands: Operands, required: Collection[str], selection_dtype: DTypeLike | None = None
+) -> Operands:
+    """`operands` as JAX arrays that fit together, or an error that says what is wrong.
+
+    The index key may already be in `selection_dtype`, as it is when it comes from a cache.
+    """
     arrays = {
         name: as_array(name, value)
         for name, value in operands._asdict().items()
         if value is not None or name in required
     }
-    _check_one_dtype({name: arrays[name] for name in MAIN + INDEX if name in arrays})
+    floats = {name: arrays[name] for name in MAIN + INDEX if name in arrays}
+    if selection_dtype and "index_key" in floats and floats["index_key"].dtype == selection_dtype:
+        del floats["index_key"]
+    _check_one_dtype(floats)
     _check_shapes({name: arrays[name].shape for name in LAYOUTS if name in arrays})
     operands = Operands(**arrays)
     if (offset := operands.query_offset) is None:
@@ -75,7 +84,7 @@ def check(operands: Operands, required: Collection[str]) -> Operands:
 
 
 def as_array(name: str, value: Any) -> jax.Array:
-    """The argument `name` as a JAX array of the right kind. Ids and offsets become int32."""
+    """The argument `name` as a JAX array of the right kind. Indices and offsets become int32."""
     if name == "query_offset" and type(value) is int:
         value = np.int32(max(-(2**30), min(value, 2**30)))
     if not isinstance(value, jax.Array | np.ndarray | np.generic):
@@ -87,6 +96,8 @@ def as_array(name: str, value: Any) -> jax.Array:
     if name not in INTEGERS:
         if not jnp.issubdtype(value.dtype, jnp.floating):
             raise TypeError(f"{name} has dtype {value.dtype}; it must be floating-point.")
+        return jnp.asarray(value)
+    if name == "segment_ids" and value.dtype == bool:  # a padding mask is two ids
         return jnp.asarray(value)
     if not jnp.issubdtype(value.dtype, jnp.integer):
         raise TypeError(f"{name} has dtype {value.dtype}; it must hold integers.")
