@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_msa.cuda.branch import LOG2_E, Branch, lesson, lifted_lse, teach, work_list
-from jax_msa.cuda.kernel import Fresh, InPlace, Kernel, Tiled
+from jax_msa.cuda.kernel import Fresh, Kernel, Tiled
 from jax_msa.cuda.plan import check_rows
 from jax_msa.cuda.work_list import Round, seen_keys
 from jax_msa.kernels.sizes import DENSE_TOKENS, DENSE_WINDOW
@@ -40,11 +40,16 @@ def attend(
             slots=main.slots(),
             slot_lse=Fresh(main.per_edge(main.group), jnp.float32),
         )
-        out, lse = main.combine(work, slots, results[0], slot_lse=slot_lse, lse=InPlace(results[1]))
-        return out, lse
+        out, lse = main.combine(
+            work, slots, results[0], slot_lse=slot_lse, lse=Fresh(lse_shape, jnp.float32)
+        )
+        return out, lax.dynamic_update_index_in_dim(results[1], lse, work.index, 0)
 
-    empty = lax.empty(query.shape, query.dtype), lax.empty(query.shape[:3], jnp.float32)
-    return edges.fold(run, empty, query, key, value)
+    plan = edges.plan
+    lse_shape = plan.round_spans, plan.span_length, main.parts * main.group
+    initial = lax.empty(query.shape, query.dtype), jnp.zeros((plan.rounds, *lse_shape), jnp.float32)
+    out, lse = edges.fold(run, initial, query, key, value)
+    return out, plan.by_token(lse).reshape(query.shape[:3])
 
 
 def _attend_densely(

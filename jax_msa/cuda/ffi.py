@@ -67,10 +67,10 @@ def launch(
 ) -> list[jax.Array]:
     """Runs the cubin's only kernel, and returns the arrays that `results` describes.
 
-    Results start uninitialised, but for those that `aliases` (operand index to result index) lays
-    over an operand. `shared_bytes` is dynamic shared memory. An empty grid runs nothing. Under
-    `shard_map`, results vary wherever any operand does. All that can be checked without a GPU is
-    checked here, at trace time.
+    Results start uninitialised, but for the one, at most, that `aliases` (operand index to result
+    index) lays over an operand. `shared_bytes` is dynamic shared memory. An empty grid runs
+    nothing. Under `shard_map`, results vary wherever any operand does. All that can be checked
+    without a GPU is checked here, at trace time.
     """
     if launcher_obstacle is not None and nvidia_gpu() is not None:
         raise RuntimeError(f"jax_msa kernel {name}: {launcher_obstacle}.")
@@ -79,6 +79,7 @@ def launch(
         encoded = [_encode(parameter, (*operands, *results)) for parameter in parameters]
         _check_sizes([_BYTES[kind] for kind, *_ in encoded], signature)
         _check_geometry(grid, threads, shared_bytes)
+        _check_aliases(operands, aliases)
     except ValueError as error:
         raise ValueError(f"jax_msa kernel {name}: {error}.") from None
     types = [result_like(result.shape, result.dtype, operands) for result in results]
@@ -153,6 +154,27 @@ def _check_geometry(grid: tuple[int, int, int], threads: int, shared_bytes: int)
         raise ValueError(f"threads is {threads}, and may be from 1 to {_MAX_THREADS}")
     if not 0 <= shared_bytes <= _MAX_SHARED_BYTES:
         raise ValueError(f"shared_bytes is {shared_bytes}, and may be at most {_MAX_SHARED_BYTES}")
+
+
+def _check_aliases(operands: Sequence[jax.Array], aliases: dict[int, int]) -> None:
+    """Leaves XLA no way to put a result in memory that the kernel also knows by another name.
+
+    XLA merges equal values, such as two arrays of zeros, and its dynamic-slice fusion then gives
+    every use of the merged value one buffer, whatever the aliases say. Values of different types
+    are never equal, and a lone aliased result has no other to share memory with.
+    """
+    if len(aliases) > 1:
+        raise ValueError(
+            f"it updates {len(aliases)} operands in place, which XLA may give one buffer; "
+            "join them in one array"
+        )
+    types = [(operand.shape, operand.dtype) for operand in operands]
+    for index in aliases:
+        if types.count(types[index]) > 1:
+            raise ValueError(
+                f"it updates operand {index} in place, and reads another of the same shape and "
+                "dtype, which XLA may give the same buffer"
+            )
 
 
 def _register() -> str | None:

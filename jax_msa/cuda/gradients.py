@@ -17,7 +17,8 @@ class _Sums(NamedTuple):
     """A branch's gradients so far."""
 
     query: jax.Array
-    keys: list[jax.Array]
+    keys: jax.Array
+    """Those of keys and of values, stacked on axis 1: a launch may update only one array."""
 
 
 class _BranchGradient:
@@ -53,14 +54,16 @@ class _BranchGradient:
 
     def initial(self) -> _Sums:
         query = self.branch.query
-        return _Sums(lax.empty(query.shape, query.dtype), [each.zeros() for each in self.key_sums])
+        zeros = self.key_sums[0].zeros()
+        keys = jnp.zeros((len(zeros), len(self.key_sums), *zeros.shape[1:]), zeros.dtype)
+        return _Sums(lax.empty(query.shape, query.dtype), keys)
 
     def add_round(
         self, name: str, work: Round, sums: _Sums, /, **arguments: Argument
     ) -> tuple[_Sums, list[jax.Array]]:
         """Runs a gradient kernel. Returns the new sums, and the results among `arguments`."""
-        branch, count = self.branch, len(sums.keys)
-        slots, *results = branch.stream(
+        branch = self.branch
+        slots, d_keys, *results = branch.stream(
             name,
             work,
             {"deterministic": self.deterministic},
@@ -68,14 +71,14 @@ class _BranchGradient:
             length=branch.plan.keys,
             gains=self.gains,
             slots=branch.slots(),
-            **dict(zip(("d_key", "d_value"), map(InPlace, sums.keys), strict=False)),
+            key_sums=InPlace(sums.keys),
             **arguments,
         )
         (d_query,) = branch.combine(work, slots, sums.query, gains=self.scale / self.boost)
-        return _Sums(d_query, results[:count]), results[count:]
+        return _Sums(d_query, d_keys), results
 
     def final(self, sums: _Sums) -> list[jax.Array]:
-        pairs = zip(self.key_sums, sums.keys, strict=True)
+        pairs = zip(self.key_sums, jnp.unstack(sums.keys, axis=1), strict=True)
         return [sums.query, *(key_sum.gradient(array) for key_sum, array in pairs)]
 
 

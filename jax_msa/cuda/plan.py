@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jax_msa.cuda import support
 from jax_msa.kernels.sizes import ROWS
@@ -110,9 +111,10 @@ class Plan:
         return pad(array, 0, self.rounds * self.round_spans, fill)
 
     def by_token(self, array: jax.Array) -> jax.Array:
-        """`[rounds, round_spans, span_length]` as `[B, T, Hi]`."""
-        array = array.reshape(-1, self.span_length)[: self.spans]
-        return array.reshape(self.batch, self.index_heads, -1).swapaxes(1, 2)[:, : self.queries]
+        """`[rounds, round_spans, span_length, ...]` as `[B, T, Hi, ...]`."""
+        array = lax.collapse(array, 0, 2)[: self.spans]
+        array = array.reshape(self.batch, self.index_heads, -1, *array.shape[2:])
+        return array.swapaxes(1, 2)[:, : self.queries]
 
 
 def check_rows(*arrays: jax.Array) -> None:

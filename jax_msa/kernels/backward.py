@@ -32,8 +32,7 @@ class Backward(GradientKernel):
         length: Int32,
         gains: Global,
         slots: Global,
-        d_key: Global,
-        d_value: Global,
+        key_sums: Global,
         boosts: Global | None = None,
         teacher: Global | None = None,
     ) -> None:
@@ -83,8 +82,6 @@ class Backward(GradientKernel):
                         )
                     matrix.finish(d_keys, d_values)
                     d_query.end_step(step, band, own_slots)
-                self.flush(
-                    work, window + ROWS * band, length, gains, (d_keys, d_key), (d_values, d_value)
-                )
+                self.flush(work, window + ROWS * band, length, gains, key_sums, d_keys, d_values)
 
         self.run(stream, work, consume)

@@ -82,6 +82,8 @@ class Combine(Kernel):
             assert lse is not None
             gain = ptx.where(total.value != 0.0, ptx.reciprocal(total.value), 0.0)
             natural = (peak.value + ptx.log2(total.value)) * math.log(2)
-            (lse + target).store([natural], present & (part == 0))
+            (lse + span.row_in_round(token, self.group) + head).store(
+                [natural], present & (part == 0)
+            )
         words = fragments.transpose_in_quad(ptx.pack(self.dtype, [value * gain for value in sums]))
         (out.row(target, self.head_size) + part * CHANNELS).store(words, present)

@@ -42,23 +42,28 @@ class GradientKernel(StreamingKernel):
         first_key: Int32,
         length: Int32,
         gains: Global,
-        *pairs: tuple[Registers, Global],
+        key_sums: Global,
+        *accumulators: Registers,
     ) -> None:
-        """Adds each accumulator of 64 keys, times its gain, to a `[B, S, heads, head_size]` array.
+        """Adds each accumulator of 64 keys, times its gain, to its part of `key_sums`.
 
-        In deterministic mode the arrays hold 64-bit integers, whose sum does not depend on order.
+        That is `[B, len(accumulators), S, heads, head_size]`.
+        In deterministic mode it holds 64-bit integers, whose sum does not depend on order.
         """
         span = Span(work)
-        for index, (sums, array) in enumerate(pairs):
-            gain = (gains + (span.batch * len(pairs) + index)).load(Float32)
+        width = self.head_size * (2 if self.deterministic else 1)
+        for index, sums in enumerate(accumulators):
+            plane = span.batch * len(accumulators) + index
+            gain = (gains + plane).load(Float32)
             for half in range(2):
                 key = first_key + fragments.own_row(half)
-                row = (span.batch * length + key) * span.key_heads + span.key_head
+                row = key_sums.row(plane * length + key, span.key_heads * width)
+                row += span.key_head * width
                 values = [value * gain for value in fragments.row_values(list(sums), half)]
                 if self.deterministic:
-                    _add_integers(array.row(row, 2 * self.head_size), values, key >= 0)
+                    _add_integers(row, values, key >= 0)
                 else:
-                    _add_floats(array.row(row, self.head_size), values, key >= 0)
+                    _add_floats(row, values, key >= 0)
 
 
 def _add_floats(row: Global, values: list[Float32], only_if: ptx.Boolean) -> None:

@@ -36,7 +36,7 @@ class IndexBackward(GradientKernel):
         length: Int32,
         gains: Global,
         slots: Global,
-        d_key: Global,
+        key_sums: Global,
     ) -> None:
         d_query = QueryGradient(self, shared)
         stream = self.stream(shared, Sources([index_key], [index_query], [lse, d_loss], teacher))
@@ -64,6 +64,6 @@ class IndexBackward(GradientKernel):
                     d_query.share(d_scores, step, band)
                     matrix.finish(d_keys)
                     d_query.end_step(step, band, own_slots)
-                self.flush(work, window + ROWS * band, length, gains, (d_keys, d_key))
+                self.flush(work, window + ROWS * band, length, gains, key_sums, d_keys)
 
         self.run(stream, work, consume)

@@ -189,6 +189,8 @@ def test_an_exported_program_carries_its_kernel(driver):
         ({"threads": 1025}, "threads is 1025"),
         ({"shared_bytes": 228 * 1024}, "shared_bytes is"),
         ({"cubin": b"text"}, "not a 64-bit ELF file"),
+        ({"aliases": {0: 0, 1: 1}}, "updates 2 operands in place"),
+        ({"aliases": {1: 0}, "operands": [np.zeros(384, np.uint8), VALUES, VALUES]}, "same shape"),
     ],
 )
 def test_a_wrong_launch_fails_at_trace_time(changes, message):
