@@ -1,8 +1,10 @@
-// The XLA FFI handler that launches any cubin. jax_msa/cuda/ffi.py writes its attributes.
+// The XLA FFI handlers that load and launch any cubin. jax_msa/cuda/runtime/ffi.py writes their
+// attributes, which exported programs store, so their names and meanings must not change.
 //
-// It never waits for the device, allocates on it or queries the stream, so XLA may capture it into
-// a CUDA graph. Tensor maps are passed by value, and are captured with the launch.
+// A launch never waits for the device, allocates on it or queries the stream, so XLA may capture it
+// into a CUDA graph. Tensor maps are passed by value, and are captured with the launch.
 
+#include <cstdio>
 #include <cstring>
 #include <vector>
 
@@ -88,6 +90,22 @@ std::vector<void*> Addresses(std::vector<Argument>& arguments, const Kernel& ker
   return addresses;
 }
 
+ffi::Error Failure(std::string_view kernel_name, const std::exception& error) {
+  return ffi::Error::Internal("jax_msa kernel " + std::string(kernel_name) + ": " + error.what());
+}
+
+// XLA prepares every call of a program before it runs any. Loading any later could deadlock: it
+// waits for the device under a lock of the driver's, and the device may be in a collective that
+// waits for another thread's launch.
+ffi::Error Prepare(ffi::RemainingArgs, ffi::RemainingRets, std::string_view kernel_name,
+                   std::string_view cubin, int64_t fingerprint, int32_t cuda_version, Words, Words,
+                   int32_t, int32_t shared_bytes) try {
+  Kernel::Get(fingerprint).Prepare({cubin, cuda_version}, shared_bytes);
+  return ffi::Error::Success();
+} catch (const std::exception& error) {
+  return Failure(kernel_name, error);
+}
+
 ffi::Error Launch(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                   std::string_view kernel_name, std::string_view cubin, int64_t fingerprint,
                   int32_t cuda_version, Words parameters, Words grid, int32_t threads,
@@ -95,33 +113,49 @@ ffi::Error Launch(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingRe
   if (grid.size() != 3) throw std::invalid_argument("the grid needs three sizes");
   if (grid[0] == 0 || grid[1] == 0 || grid[2] == 0) return ffi::Error::Success();
 
-  const Kernel& kernel = Kernel::Get({cubin, fingerprint, cuda_version}, shared_bytes);
+  Kernel& kernel = Kernel::Get(fingerprint);
+  if (kernel.Prepare({cubin, cuda_version}, shared_bytes)) {
+    std::fprintf(stderr,
+                 "jax_msa: XLA did not prepare the kernel %s, so it was loaded in mid-program, "
+                 "which can deadlock with a collective.\n",
+                 std::string(kernel_name).c_str());
+  }
   std::vector<Argument> arguments = DecodeArguments(parameters, operands, results);
   Driver::Get().cuLaunchKernel(kernel.function(), grid[0], grid[1], grid[2], threads, 1, 1,
                                shared_bytes, stream, Addresses(arguments, kernel).data(), nullptr);
   return ffi::Error::Success();
 } catch (const std::exception& error) {
-  return ffi::Error::Internal("jax_msa kernel " + std::string(kernel_name) + ": " + error.what());
+  return Failure(kernel_name, error);
+}
+
+// What both stages are given.
+template <typename Binding>
+auto WithCall(Binding binding) {
+  return std::move(binding)
+      .RemainingArgs()
+      .RemainingRets()
+      .template Attr<std::string_view>("kernel_name")
+      .template Attr<std::string_view>("cubin")
+      .template Attr<int64_t>("fingerprint")
+      .template Attr<int32_t>("cuda_version")
+      .template Attr<Words>("parameters")
+      .template Attr<Words>("grid")
+      .template Attr<int32_t>("threads")
+      .template Attr<int32_t>("shared_bytes");
 }
 
 }  // namespace
 
-// The library's only exported symbol.
+// The library's only exported symbols.
+extern "C" [[gnu::visibility("default")]] XLA_FFI_Error* JaxMsaPrepare(XLA_FFI_CallFrame*);
 extern "C" [[gnu::visibility("default")]] XLA_FFI_Error* JaxMsaLaunch(XLA_FFI_CallFrame*);
 
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxMsaPrepare, Prepare,
+                              WithCall(ffi::Ffi::Bind<ffi::ExecutionStage::kPrepare>()),
+                              {ffi::Traits::kCmdBufferCompatible});
+
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxMsaLaunch, Launch,
-                              ffi::Ffi::Bind()
-                                  .Ctx<ffi::PlatformStream<CUstream>>()
-                                  .RemainingArgs()
-                                  .RemainingRets()
-                                  .Attr<std::string_view>("kernel_name")
-                                  .Attr<std::string_view>("cubin")
-                                  .Attr<int64_t>("fingerprint")
-                                  .Attr<int32_t>("cuda_version")
-                                  .Attr<Words>("parameters")
-                                  .Attr<Words>("grid")
-                                  .Attr<int32_t>("threads")
-                                  .Attr<int32_t>("shared_bytes"),
+                              WithCall(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<CUstream>>()),
                               {ffi::Traits::kCmdBufferCompatible});
 
 }  // namespace jax_msa

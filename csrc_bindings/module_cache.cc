@@ -19,7 +19,11 @@ class RelaxedCapture {
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
-Kernel& Entry(CUcontext context, int64_t fingerprint) {
+}  // namespace
+
+Kernel& Kernel::Get(int64_t fingerprint) {
+  CUcontext context = nullptr;
+  Driver::Get().cuCtxGetCurrent(&context);
   // Never destroyed: XLA's threads may still launch while the process exits.
   static auto& mutex = *new std::mutex;
   static auto& kernels = *new std::map<std::pair<CUcontext, int64_t>, Kernel>;
@@ -27,24 +31,15 @@ Kernel& Entry(CUcontext context, int64_t fingerprint) {
   return kernels[{context, fingerprint}];
 }
 
-}  // namespace
-
-Kernel& Kernel::Get(const Cubin& cubin, int shared_bytes) {
-  const Driver& driver = Driver::Get();
-  CUcontext context = nullptr;
-  driver.cuCtxGetCurrent(&context);
-  Kernel& kernel = Entry(context, cubin.fingerprint);
-
-  // Loading may wait for the device, and the device for a collective that another device's thread
-  // has yet to launch. So no lock that two devices share is held here.
-  std::lock_guard lock(kernel.mutex_);
-  if (!kernel.function_) kernel.Load(cubin);
-  if (shared_bytes > kernel.shared_bytes_) {
-    driver.cuFuncSetAttribute(kernel.function_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                              shared_bytes);
-    kernel.shared_bytes_ = shared_bytes;
-  }
-  return kernel;
+bool Kernel::Prepare(const Cubin& cubin, int shared_bytes) {
+  // Loading may wait for the device, so no lock that two devices share is held here.
+  std::lock_guard lock(mutex_);
+  if (function_ && shared_bytes <= shared_bytes_) return false;
+  if (!function_) Load(cubin);
+  Driver::Get().cuFuncSetAttribute(function_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                   shared_bytes);
+  shared_bytes_ = shared_bytes;
+  return true;
 }
 
 void Kernel::Load(const Cubin& cubin) {

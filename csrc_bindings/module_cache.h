@@ -12,15 +12,18 @@ namespace jax_msa {
 
 struct Cubin {
   std::string_view image;
-  int64_t fingerprint;  // a hash of the image, taken when the program was traced
-  int cuda_version;     // of the compiler that made it: 12090 for 12.9
+  int cuda_version;  // of the compiler that made it: 12090 for 12.9
 };
 
 // The one kernel of a cubin, in one context.
 class Kernel {
  public:
   // The kernel for the calling thread's context, which XLA has set to that of the call's device.
-  static Kernel& Get(const Cubin& cubin, int shared_bytes);
+  // `fingerprint` is a hash of the cubin, taken when the program was traced.
+  static Kernel& Get(int64_t fingerprint);
+
+  // Loads the kernel, and lets it use `shared_bytes`. Returns whether there was anything to do.
+  bool Prepare(const Cubin& cubin, int shared_bytes);
 
   CUfunction function() const { return function_; }
   size_t ParameterSize(size_t index) const;

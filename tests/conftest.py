@@ -82,7 +82,7 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     """Tracing a program compiles its kernels; only then does XLA find that it has no GPU."""
-    from jax_msa.cuda import ffi
+    from jax_msa.cuda.runtime import ffi
 
     try:
         return (yield)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from jax_msa.cli import bench, check, compile
-from jax_msa.cuda.cache import CacheWarning, MissingKernelError
+from jax_msa.cuda.runtime.cache import CacheWarning, MissingKernelError
 
 COMMANDS = {"bench": bench, "check": check, "compile": compile}
 

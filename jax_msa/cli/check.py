@@ -16,7 +16,7 @@ from jax_msa.cli import machine
 from jax_msa.cli.compile import fill_cache
 from jax_msa.cli.programs import Arrays, Program, Shape, compiled
 from jax_msa.cli.shape_options import add_shape_options, chosen_shape
-from jax_msa.cuda import cache, ffi
+from jax_msa.cuda.runtime import cache, ffi
 
 _OPERATIONS = ("select_blocks", "sparse_attention", "warmup_attention")
 _ROUNDINGS = 4  # how far a row may be off, in units of its dtype's precision

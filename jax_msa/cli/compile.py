@@ -12,7 +12,8 @@ from collections.abc import Iterable
 from jax_msa.cli import machine
 from jax_msa.cli.programs import RESULTS, Program
 from jax_msa.cli.shape_options import add_shape_options, chosen_shape
-from jax_msa.cuda import cache, support
+from jax_msa.cuda import support
+from jax_msa.cuda.runtime import cache
 
 OPERATIONS = ("sparse_attention", "warmup_attention", "block_sparse_attention", "select_blocks")
 _LENGTH = 32_768

@@ -5,7 +5,8 @@ from importlib import metadata
 
 import jax
 
-from jax_msa.cuda import cache, support
+from jax_msa.cuda import support
+from jax_msa.cuda.runtime import cache
 
 
 def versions() -> dict[str, str]:

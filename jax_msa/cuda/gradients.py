@@ -6,10 +6,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_msa.cuda import scaling, support
-from jax_msa.cuda.branch import BACKWARD_EDGES, LOG2_E, Branch, lesson, lifted_lse, teach, work_list
-from jax_msa.cuda.kernel import Argument, InPlace
-from jax_msa.cuda.work_list import Round
+from jax_msa.cuda import support
+from jax_msa.cuda.key_major import scaling
+from jax_msa.cuda.key_major.branch import (
+    BACKWARD_EDGES,
+    LOG2_E,
+    Branch,
+    scaled_lse,
+    sum_over_kv_heads,
+    teacher_probabilities,
+    work_list,
+)
+from jax_msa.cuda.key_major.work_list import Round
+from jax_msa.cuda.runtime.kernel import Argument, InPlace
 from jax_msa.primitives import Gradients, LossCotangent, OutputCotangent, Visibility
 
 
@@ -39,43 +48,49 @@ class _BranchGradient:
         """
         self._spoilt = sum(jnp.isnan(each).any((1, 2)) for each in lse) > 0
         self.branch, self.scale, self.deterministic = branch, scale, deterministic
-        self.boost = jnp.ones(len(branch.query), jnp.float32)
+        self.dscore_scale = jnp.ones(len(branch.query), jnp.float32)
         if branch.query.dtype == jnp.float16:
-            self.boost = scaling.boost(scaling.largest(score_bounds), branch.key, visibility)
+            self.dscore_scale = scaling.dscore_scale(
+                scaling.largest(score_bounds), branch.key, visibility
+            )
         self.key_sums: list[scaling.KeySum] = []
-        bounds = score_bounds * scaling.row_norms(branch.query) * self.boost[:, None, None]
-        self.add_key_sum(scale / self.boost, bounds)
+        bounds = score_bounds * scaling.row_norms(branch.query) * self.dscore_scale[:, None, None]
+        self.add_key_sum(scale / self.dscore_scale, bounds)
 
     def add_key_sum(self, factor: jax.Array, row_bounds: jax.Array) -> None:
         bound = jnp.where(self._spoilt, jnp.nan, row_bounds.sum((1, 2)))
         shape = self.branch.key.shape
         self.key_sums.append(scaling.KeySum(shape, factor, bound if self.deterministic else None))
-        self.gains = jnp.stack([each.gain for each in self.key_sums], axis=1)
+        self.accumulator_scales = jnp.stack(
+            [each.accumulator_scale for each in self.key_sums], axis=1
+        )
 
     def initial(self) -> _Sums:
         query = self.branch.query
-        zeros = self.key_sums[0].zeros()
-        keys = jnp.zeros((len(zeros), len(self.key_sums), *zeros.shape[1:]), zeros.dtype)
+        keys = self.key_sums[0].zeros(len(self.key_sums))
         return _Sums(lax.empty(query.shape, query.dtype), keys)
 
     def add_round(
         self, name: str, work: Round, sums: _Sums, /, **arguments: Argument
-    ) -> tuple[_Sums, list[jax.Array]]:
-        """Runs a gradient kernel. Returns the new sums, and the results among `arguments`."""
+    ) -> tuple[_Sums, jax.Array | None]:
+        """Runs a gradient kernel. Returns the new sums, and the teacher if it wrote one."""
         branch = self.branch
-        slots, d_keys, *results = branch.stream(
+        results = branch.stream(
             name,
             work,
             {"deterministic": self.deterministic},
             scale=self.scale * LOG2_E,
             length=branch.plan.keys,
-            gains=self.gains,
-            slots=branch.slots(),
+            accumulator_scales=self.accumulator_scales,
+            partials=branch.partials(),
             key_sums=InPlace(sums.keys),
             **arguments,
         )
-        (d_query,) = branch.combine(work, slots, sums.query, gains=self.scale / self.boost)
-        return _Sums(d_query, d_keys), results
+        query_scales = self.scale / self.dscore_scale
+        d_query = branch.combine(
+            work, results["partials"], sums.query, accumulator_scales=query_scales
+        )["out"]
+        return _Sums(d_query, results["key_sums"]), results.get("teacher")
 
     def final(self, sums: _Sums) -> list[jax.Array]:
         pairs = zip(self.key_sums, jnp.unstack(sums.keys, axis=1), strict=True)
@@ -102,7 +117,7 @@ def gradients(
         heads = _dense_heads(query, key) if loss is None else loss.index_query.shape[2]
     edges = work_list(query, key, heads, blocks, visibility, block_size, BACKWARD_EDGES)
     main = Branch(edges.plan, query, key)
-    lse, lift = lifted_lse(lse, query)
+    lse, probability_scale = scaled_lse(lse, query)
     initial: dict[str, _Sums] = {}
 
     if output is not None:
@@ -110,7 +125,9 @@ def gradients(
         value_norm = scaling.largest(scaling.row_norms(scaling.seen(output.value, visibility)))
         bounds = norms * value_norm[:, None, None] + jnp.abs(output.delta)
         d_main = _BranchGradient(main, visibility, bounds, scale, deterministic, (lse,))
-        d_main.add_key_sum(jnp.full_like(d_main.boost, 1 / lift), norms * lift)
+        d_main.add_key_sum(
+            jnp.full_like(d_main.dscore_scale, 1 / probability_scale), norms * probability_scale
+        )
         initial["main"] = d_main.initial()
     if loss is not None:
         index = Branch(edges.plan, loss.index_query, loss.index_key)
@@ -122,18 +139,22 @@ def gradients(
             deterministic,
             (lse, loss.index_lse),
         )
-        index_lse, d_loss = loss.index_lse * LOG2_E, loss.d_loss * d_index.boost[:, None, None]
+        index_lse, d_loss = (
+            loss.index_lse * LOG2_E,
+            loss.d_loss * d_index.dscore_scale[:, None, None],
+        )
         initial["index"] = d_index.initial()
 
     def run(work: Round, sums: dict[str, _Sums]) -> dict[str, _Sums]:
         updated = {}
+        teacher: jax.Array | None
         if output is None:
-            teachers = [teach(main, work, lse, scale)]
+            teacher = teacher_probabilities(main, work, lse, scale)
         else:
             optional: dict[str, Argument] = {"teacher": main.teacher()} if loss else {}
             if query.dtype == jnp.float16:
-                optional["boosts"] = d_main.boost / lift
-            updated["main"], teachers = d_main.add_round(
+                optional["dscore_scales"] = d_main.dscore_scale / probability_scale
+            updated["main"], teacher = d_main.add_round(
                 "backward",
                 work,
                 sums["main"],
@@ -145,17 +166,17 @@ def gradients(
                 delta=output.delta,
                 **optional,
             )
-        if loss is not None:
+        if loss is not None and teacher is not None:
             updated["index"], _ = d_index.add_round(
                 "index_backward",
                 work.coarse(),
                 sums["index"],
                 index_query=index.rows(loss.index_query),
                 index_key=index.windows(loss.index_key),
-                teacher=lesson(teachers[0]),
+                teacher=sum_over_kv_heads(teacher),
                 lse=index_lse,
                 d_loss=d_loss,
-                teacher_scale=heads / query.shape[2] / lift,
+                teacher_scale=heads / query.shape[2] / probability_scale,
             )
         return updated
 

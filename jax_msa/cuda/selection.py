@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_msa.cuda import support
-from jax_msa.cuda.kernel import Fresh, Kernel, Tiled
-from jax_msa.cuda.plan import check_rows
-from jax_msa.kernels.sizes import NO_DOCUMENT, PANEL_BYTES
+from jax_msa.cuda.key_major.plan import check_rows
+from jax_msa.cuda.runtime.kernel import Fresh, Kernel, Tiled
+from jax_msa.kernels.abi import NO_DOCUMENT, PANEL_BYTES
 from jax_msa.primitives import Candidates, Visibility
 
 
@@ -43,10 +43,10 @@ def top_blocks(
         "tokens": tokens,
         "width": width,
     }
-    scores, blocks = Kernel("select", index_query.dtype, options)(
+    best = Kernel("select", index_query.dtype, options)(
         (starts.size // tokens * heads, 1, 1),
         index_query=index_query,
-        index_key=Tiled(index_key, (batch, keys, key_heads * size), block_size),
+        index_key=Tiled(index_key, (batch, keys, key_heads * size), (1, block_size)),
         starts=starts,
         lasts=jnp.pad(last, padding),
         queries=queries,
@@ -57,7 +57,7 @@ def top_blocks(
         scores=Fresh((batch, queries, heads, count), jnp.float32),
         blocks=Fresh((batch, queries, heads, count), jnp.int32),
     )
-    return Candidates(scores, blocks)
+    return Candidates(best["scores"], best["blocks"])
 
 
 def _tile(count: int, block_size: int, itemsize: int) -> tuple[int, int]:

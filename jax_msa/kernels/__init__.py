@@ -1,1 +1,1 @@
-"""CuTeDSL sources of the kernels; see docs/design.md. All but `sizes` need CuTeDSL."""
+"""CuTeDSL sources of the kernels; see docs/design.md. All but `abi` need CuTeDSL."""

@@ -9,20 +9,22 @@ from typing import Any
 
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
+from cutlass.cutlass_dsl import CuTeDSL
 from cutlass.experimental.cuda import tensor_map
 
-from jax_msa.kernels.backward import Backward
-from jax_msa.kernels.combine import Combine
-from jax_msa.kernels.dense_forward import DenseForward
-from jax_msa.kernels.forward import Forward
-from jax_msa.kernels.index_backward import IndexBackward
-from jax_msa.kernels.memory import Global, SharedMemory
-from jax_msa.kernels.pipeline import TensorMap
-from jax_msa.kernels.ptx import asm
-from jax_msa.kernels.select import Select
-from jax_msa.kernels.span import WorkList
-from jax_msa.kernels.student import Student
-from jax_msa.kernels.teacher import Teacher
+from jax_msa.kernels.abi import WORK_PREFIX, WorkListArguments
+from jax_msa.kernels.device.memory import Global, SharedMemory
+from jax_msa.kernels.device.pipeline import TensorMap
+from jax_msa.kernels.device.ptx import asm
+from jax_msa.kernels.key_major.backward import Backward
+from jax_msa.kernels.key_major.combine import Combine
+from jax_msa.kernels.key_major.forward import Forward
+from jax_msa.kernels.key_major.index_backward import IndexBackward
+from jax_msa.kernels.key_major.index_lse import IndexLse
+from jax_msa.kernels.key_major.student import Student
+from jax_msa.kernels.key_major.teacher import Teacher
+from jax_msa.kernels.query_major.forward import DenseForward
+from jax_msa.kernels.selection.select import Select
 
 KERNELS: dict[str, Any] = {
     "select": Select,
@@ -31,6 +33,7 @@ KERNELS: dict[str, Any] = {
     "combine": Combine,
     "teacher": Teacher,
     "student": Student,
+    "index_lse": IndexLse,
     "backward": Backward,
     "index_backward": IndexBackward,
 }
@@ -49,15 +52,15 @@ def compile_kernel(
     parameters: Sequence[tuple[str, str, int]],
     architecture: str,
     *,
-    frugal: bool = False,
+    low_register: bool = False,
 ) -> tuple[bytes, int, int]:
     """Returns the cubin, its threads and its bytes of shared memory.
 
     A parameter is a name, a kind and the size of an array's elements. Those whose names start with
-    `work.` make up the kernel's work list. A `frugal` build does the same work in the same order,
-    with less reordering by ptxas, and so in fewer registers.
+    `work.` make up the kernel's work list. A `low_register` build does the same work in the same
+    order, with less reordering by ptxas, and so in fewer registers.
     """
-    kernel = KERNELS[name](**options, frugal=frugal)
+    kernel = KERNELS[name](**options, low_register=low_register)
     shared_bytes = 0
 
     def entry(*values: Any) -> None:
@@ -66,9 +69,10 @@ def compile_kernel(
             label: _wrap(value, kind, itemsize)
             for (label, kind, itemsize), value in zip(parameters, values, strict=True)
         }
-        work = {label[5:]: named.pop(label) for label in list(named) if label.startswith("work.")}
+        labels = [WORK_PREFIX + field for field in WorkListArguments._fields]
+        work = [named.pop(label) for label in labels if label in named]
         shared = SharedMemory()
-        kernel.trace(shared, *([WorkList(**work)] if work else []), **named)
+        kernel.trace(shared, *([WorkListArguments(*work)] if work else []), **named)
         shared_bytes = shared.size
 
     device = cute.kernel(
@@ -83,9 +87,9 @@ def compile_kernel(
         grid = [Int32(address >> axis) for axis in range(3)]  # A constant one would be compiled in.
         device(*values).launch(grid=grid, block=(kernel.threads, 1, 1), min_blocks_per_mp=1)
 
-    with _scratch_folder() as folder:
+    with _scratch_folder() as folder, _without_tvm_ffi():
         flags = ["--gpu-arch", architecture, "--keep-cubin", "--dump-dir", folder]
-        if frugal:
+        if low_register:
             flags.append("--ptxas-options=--register-usage-level=0")
         cubin = cute.compile(host, Int64(0), options=" ".join(flags)).__cubin__
     return bytes(cubin), kernel.threads, shared_bytes
@@ -100,6 +104,17 @@ def _scratch_folder() -> Iterator[str]:
             yield f"/proc/self/fd/{descriptor}"
         finally:
             os.close(descriptor)
+
+
+@contextmanager
+def _without_tvm_ffi() -> Iterator[None]:
+    """Undoes `CUTE_DSL_ENABLE_TVM_FFI`, which other libraries set and no compile option lifts."""
+    settings = CuTeDSL._get_dsl().envar
+    enabled, settings.enable_tvm_ffi = settings.enable_tvm_ffi, False
+    try:
+        yield
+    finally:
+        settings.enable_tvm_ffi = enabled
 
 
 def _declare(function: Callable[..., None], types: Sequence[Any]) -> Callable[..., None]:

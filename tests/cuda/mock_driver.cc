@@ -26,6 +26,7 @@ struct Function {
 
 thread_local intptr_t current_context = 0;  // the device's ordinal plus one, as is its stream
 thread_local int capture_mode = 0;
+thread_local bool executing = false;
 std::mutex log_mutex;
 std::string log_text;
 
@@ -58,14 +59,16 @@ extern "C" {
 int mock_version = 13000;
 int mock_capturing = 0;
 char mock_failing_call[64];
-XLA_FFI_Handler* mock_handler;
+int mock_prepares = 1;
+XLA_FFI_Handler *mock_prepare_handler, *mock_execute_handler;
 
 #define FAIL_IF_ASKED() \
   if (std::strcmp(mock_failing_call, __func__) == 0) return kInvalidValue
 
 const char* MockLog() { return log_text.c_str(); }
 
-// A handler for XLA's CPU backend that gives the launcher a context and a stream, as the GPU's does.
+// A handler for XLA's CPU backend that does as the GPU's does: it gives the launcher a context and
+// a stream, and runs its prepare stage before its execute stage.
 XLA_FFI_Error* MockLaunch(XLA_FFI_CallFrame* frame) {
   if (frame->ctx) {
     XLA_FFI_DeviceOrdinal_Get_Args device{XLA_FFI_DeviceOrdinal_Get_Args_STRUCT_SIZE, nullptr,
@@ -77,7 +80,15 @@ XLA_FFI_Error* MockLaunch(XLA_FFI_CallFrame* frame) {
   api.XLA_FFI_Stream_Get = GetStream;
   XLA_FFI_CallFrame with_stream = *frame;
   with_stream.api = &api;
-  return mock_handler(&with_stream);
+  if (frame->ctx && mock_prepares) {
+    XLA_FFI_CallFrame preparing = *frame;
+    preparing.stage = XLA_FFI_ExecutionStage_PREPARE;
+    if (XLA_FFI_Error* error = mock_prepare_handler(&preparing)) return error;
+  }
+  executing = true;
+  XLA_FFI_Error* error = mock_execute_handler(&with_stream);
+  executing = false;
+  return error;
 }
 
 int cuDriverGetVersion(int* version) {
@@ -108,6 +119,7 @@ int cuLibraryLoadData(const void** library, const void* image, void*, void*, uns
   if (mock_capturing && capture_mode != kRelaxed) return kCapturing;
   if (std::memcmp(image, "\177ELF", 4) != 0) return kInvalidValue;
   Log(__func__, current_context);
+  if (executing) Log("loaded in mid-program");
   *library = image;
   return kOk;
 }
@@ -121,6 +133,7 @@ int cuLibraryEnumerateKernels(void** kernels, unsigned, void* library) {
 int cuKernelGetFunction(Function** function, void*) {
   FAIL_IF_ASKED();
   if (!current_context) return kInvalidContext;
+  if (executing) Log("loaded in mid-program");
   *function = new Function{current_context};
   return kOk;
 }

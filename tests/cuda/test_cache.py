@@ -2,7 +2,10 @@
 
 import errno
 import multiprocessing
+import os
 import shutil
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,7 +16,8 @@ import jax.numpy as jnp
 import pytest
 
 import jax_msa
-from jax_msa.cuda import cache, sources, support
+from jax_msa.cuda import support
+from jax_msa.cuda.runtime import cache, sources
 
 IMAGE = bytes(range(256)) * 4096
 
@@ -72,7 +76,7 @@ def edit_sources(tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "FOLDER", shutil.copytree(sources.FOLDER, tmp_path / "sources"))
     monkeypatch.setattr(support, "architecture", lambda: "sm_90a")
     forget_sources()
-    yield lambda: (sources.FOLDER / "ranking.py").write_text("edited")
+    yield lambda: next(sources.FOLDER.glob("*/ranking.py")).write_text("edited")
     forget_sources()
 
 
@@ -98,6 +102,33 @@ def test_an_edit_in_mid_run_is_not_cached_as_the_old_sources(edit_sources, folde
     with pytest.raises(RuntimeError, match=r"changed while this process ran.*Restart"):
         trace_selection(3)
     assert len(list(folder.iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "matters"),
+    [("DEBUG", True), ("LINEINFO", True), ("COMPILER_OPT", True), ("LOG_LEVEL", False)],
+)
+def test_settings_that_change_a_cubin_change_its_key(monkeypatch, name, matters):
+    before = sources._read_digest()
+    monkeypatch.setenv(f"CUTE_DSL_{name}", "1")
+    assert (sources._read_digest() != before) == matters
+
+
+@pytest.mark.parametrize(("driver", "toolkit"), [(12, "cu12"), (13, "cu13"), (None, "cu13")])
+def test_the_key_names_the_toolkit_that_cutedsl_will_choose(monkeypatch, driver, toolkit):
+    monkeypatch.setattr(cache.metadata, "version", lambda package: "4.9.0")
+    monkeypatch.setattr(cache, "_driver_major", lambda: driver)
+    assert cache.compiler_version.__wrapped__() == f"4.9.0+{toolkit}"
+
+
+@pytest.mark.skipif(cache.compiler_version() is None, reason="needs CuTeDSL")
+def test_kernels_compile_where_another_library_enabled_tvm_ffi(folder):
+    program = f"from {__name__} import trace_selection; trace_selection(2)"
+    environment = os.environ | {"CUTE_DSL_ENABLE_TVM_FFI": "1", "JAX_MSA_ARCH": "sm_90a"}
+    subprocess.run(
+        [sys.executable, "-c", program], env=environment, cwd=Path(__file__).parents[2], check=True
+    )
+    assert any(path.name.startswith("select-") for path in folder.iterdir())
 
 
 def test_a_filled_cache_needs_no_compiler(fresh_process):

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import pytest
 
 import jax_msa
-from jax_msa.cuda import cache, elf, ffi, support
+from jax_msa.cuda import support
+from jax_msa.cuda.runtime import cache, elf, ffi
 from tests.support.configurations import BY_NAME, CONFIGURATIONS, M3, SMALL
 
 pytestmark = pytest.mark.skipif(cache.compiler_version() is None, reason="needs CuTeDSL")

@@ -15,12 +15,12 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec
 
-from jax_msa.cuda import elf, ffi
-from jax_msa.cuda.ffi import Pointer, TensorMap
+from jax_msa.cuda.runtime import elf, ffi
+from jax_msa.cuda.runtime.ffi import Pointer, TensorMapSpec
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the launcher is for Linux")
 
-VIEW = TensorMap(0, (3, 128), (2, 128))
+VIEW = TensorMapSpec(0, (3, 128), (2, 128))
 VALUES = np.arange(4, dtype=np.float32)
 
 
@@ -54,8 +54,11 @@ class MockDriver:
     def __init__(self, path):
         self.library = ctypes.CDLL(path)
         self.library.MockLog.restype = ctypes.c_char_p
-        handler = ctypes.cast(ctypes.CDLL(ffi.LAUNCHER).JaxMsaLaunch, ctypes.c_void_p)
-        ctypes.c_void_p.in_dll(self.library, "mock_handler").value = handler.value
+        launcher = ctypes.CDLL(ffi.LAUNCHER)
+        stages = {"prepare": launcher.JaxMsaPrepare, "execute": launcher.JaxMsaLaunch}
+        for stage, handler in stages.items():
+            address = ctypes.cast(handler, ctypes.c_void_p).value
+            ctypes.c_void_p.in_dll(self.library, f"mock_{stage}_handler").value = address
         jax.ffi.register_ffi_target(ffi.TARGET, jax.ffi.pycapsule(self.library.MockLaunch))
 
     def set(self, name, value):
@@ -102,7 +105,7 @@ def test_arguments_reach_the_kernel(driver):
     np.testing.assert_array_equal(launch(VALUES, count=2, aliases={1: 0}), [7, 5.5, 2, 3])
     np.testing.assert_array_equal(launch(VALUES, grid=(5, 0, 7), aliases={1: 0}), VALUES)
 
-    view = TensorMap(0, (2, 3, 4, 5, 128), (1, 2, 3, 4, 64))
+    view = TensorMapSpec(0, (2, 3, 4, 5, 128), (1, 2, 3, 4, 64))
     for dtype, code in [(jnp.bfloat16, 9), (jnp.float16, 6), (jnp.int16, 1)]:
         launch(VALUES, viewed=jnp.zeros((120, 128), dtype), view=view).block_until_ready()
         assert driver.calls("cuTensorMapEncodeTiled")[-1] == [
@@ -133,6 +136,11 @@ def test_each_device_loads_a_cubin_once_even_while_capturing(driver):
     assert sorted(driver.calls("cuLibraryLoadData")) == sorted([[1], [2], [3], [4]] * 2)
     streams = [stream for stream, *_ in driver.calls("cuLaunchKernel")]
     assert sorted(streams) == sorted([1, 2, 3, 4] * 9)
+    assert driver.calls("loaded in mid-program") == []
+
+    driver.set("prepares", 0)
+    np.testing.assert_array_equal(launch(VALUES, cubin=fake_cubin(salt=b"late")), 7 - 1.5 * VALUES)
+    assert driver.calls("loaded in mid-program") != []
 
 
 @with_mock_driver
@@ -170,6 +178,23 @@ def test_an_exported_program_carries_its_kernel(driver):
     np.testing.assert_array_equal(restored.call(VALUES), 7 - 1.5 * VALUES)
     assert len(driver.calls("cuLaunchKernel")) == 1
 
+    # The call as version 0.1.0 wrote it into exported programs.
+    call = jax.ffi.ffi_call("jax_msa_launch", jax.ShapeDtypeStruct((4,), jnp.float32))
+    stored = call(
+        np.full(384, 7, np.uint8),
+        VALUES,
+        kernel_name="example",
+        cubin=fake_cubin(salt=b"0.1.0"),
+        fingerprint=np.int64(1),
+        cuda_version=np.int32(12090),
+        parameters=np.array([2, 0, 2, 3, 128, 2, 128, 1, 1, 1, 2, 0, 4, 0, -0x40400000], np.int64),
+        grid=np.array([5, 6, 7], np.int64),
+        threads=np.int32(384),
+        shared_bytes=np.int32(1024),
+    )
+    np.testing.assert_array_equal(stored, 7 - 1.5 * VALUES)
+    assert driver.calls("loaded in mid-program") == []
+
 
 @pytest.mark.parametrize(
     ("changes", "message"),
@@ -178,13 +203,13 @@ def test_an_exported_program_carries_its_kernel(driver):
         ({"count": Pointer(0)}, r"given 5 of \[128, 8, 8, 8, 4\]"),
         ({"count": 2**31}, "2147483648 is not"),
         ({"count": Pointer(3)}, "none of the 3 buffers"),
-        ({"view": TensorMap(0, (384,), (128,))}, "of one rank"),
-        ({"view": TensorMap(0, (4, 128), (1, 128))}, "fits the buffer"),
-        ({"view": TensorMap(0, (0, 128), (1, 128))}, "sizes from 1"),
-        ({"view": TensorMap(0, (3, 128), (257, 128))}, "box sizes from 1 to 256"),
-        ({"view": TensorMap(0, (3, 24), (1, 16))}, "multiple of 16 bytes"),
-        ({"view": TensorMap(0, (1, 256), (1, 256))}, "or 128 bytes"),
-        ({"view": TensorMap(1, (1, 4), (1, 4))}, "1 or 2 bytes"),
+        ({"view": TensorMapSpec(0, (384,), (128,))}, "of one rank"),
+        ({"view": TensorMapSpec(0, (4, 128), (1, 128))}, "fits the buffer"),
+        ({"view": TensorMapSpec(0, (0, 128), (1, 128))}, "sizes from 1"),
+        ({"view": TensorMapSpec(0, (3, 128), (257, 128))}, "box sizes from 1 to 256"),
+        ({"view": TensorMapSpec(0, (3, 24), (1, 16))}, "multiple of 16 bytes"),
+        ({"view": TensorMapSpec(0, (1, 256), (1, 256))}, "or 128 bytes"),
+        ({"view": TensorMapSpec(1, (1, 4), (1, 4))}, "1 or 2 bytes"),
         ({"grid": (1, 65536, 1)}, "the grid is"),
         ({"threads": 1025}, "threads is 1025"),
         ({"shared_bytes": 228 * 1024}, "shared_bytes is"),
@@ -207,9 +232,8 @@ def test_a_missing_launcher_says_how_to_build_it(monkeypatch, tmp_path):
 
 
 def test_importing_the_package_registers_the_handler_and_starts_no_backend():
-    program = (
-        "import sys, jax_msa; assert sys.modules['jax_msa.cuda.ffi'].launcher_obstacle is None"
-    )
+    module = f"sys.modules[{ffi.__name__!r}]"
+    program = f"import sys, jax_msa; assert {module}.launcher_obstacle is None"
     environment = os.environ | {"JAX_PLATFORMS": "absent"}  # starting a backend would raise
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
 

@@ -12,7 +12,8 @@ from jax.sharding import AxisType
 
 import jax_msa
 from jax_msa import ContextParallel
-from jax_msa.cuda import plan, support
+from jax_msa.cuda import support
+from jax_msa.cuda.key_major import plan
 from tests.support import cases
 from tests.support.configurations import GROUP4
 from tests.support.programs import (

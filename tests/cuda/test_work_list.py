@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_msa.cuda import plan as planning
-from jax_msa.cuda import scaling
-from jax_msa.cuda.branch import Branch
-from jax_msa.cuda.plan import Plan
-from jax_msa.cuda.work_list import WorkList
+from jax_msa.cuda.key_major import plan as planning
+from jax_msa.cuda.key_major import scaling
+from jax_msa.cuda.key_major.branch import Branch
+from jax_msa.cuda.key_major.plan import Plan
+from jax_msa.cuda.key_major.work_list import WorkList
 from jax_msa.primitives import Visibility
 
 BLOCK = 64
@@ -45,15 +45,15 @@ def walk(work):
     plan = work.plan
     for index in range(plan.rounds):
         view = work.round(jnp.int32(index))
-        spans, shares = np.asarray(view.spans), np.asarray(view.shares)
+        spans, cta_ranges = np.asarray(view.spans), np.asarray(view.cta_ranges)
         ranges, edges, marks = (
             np.reshape(np.asarray(array), (-1, plan.capacity))
             for array in (view.sorted_ranges, view.sorted_edges, view.ranges)
         )
         for span in range(index * plan.round_spans, (index + 1) * plan.round_spans):
             first_slot, end_slot, listed, limit, batch, head, first_token, tokens = spans[span]
-            assert (np.diff(shares[span]) >= 0).all()
-            for place in range(shares[span, 0], shares[span, -1]):
+            assert (np.diff(cta_ranges[span]) >= 0).all()
+            for place in range(cta_ranges[span, 0], cta_ranges[span, -1]):
                 if (keys := ranges[listed, place]) >= 0:
                     slot, token = divmod(edges[listed, place], plan.span_length)
                     first, last = keys >> 7, (keys >> 7) + (keys & 127)
@@ -72,7 +72,7 @@ def test_each_pair_is_listed_once_and_windows_are_not_revisited(monkeypatch, see
     visibility, blocks = random_problem(seed)
     blocks = None if dense else blocks
     plan = Plan.make(query(BATCH, QUERIES, 8), KEYS, HEADS, None if dense else 5, BLOCK, 1)
-    assert min(plan.rounds, plan.round_spans, plan.shares) > 1
+    assert min(plan.rounds, plan.round_spans, plan.span_ctas) > 1
 
     counts, windows = np.zeros((BATCH, QUERIES, HEADS, KEYS), int), []
     for span, batch, token, head, first, last in walk(WorkList(plan, blocks, visibility)):
@@ -96,16 +96,16 @@ def test_the_sort_holds_on_either_side_of_16_bits(spans):
     np.testing.assert_array_equal((found >> 7) // BLOCK, expected)
 
 
-def test_a_hot_block_is_spread_over_all_shares():
+def test_a_hot_block_is_spread_over_all_cta_ranges():
     length = 8192
     visibility = Visibility(
         np.zeros((1, length), np.int32), np.arange(length, dtype=np.int32)[None]
     )
     plan = Plan.make(query(1, length, 4), length, 1, 1, 128, 256)
     work = WorkList(plan, np.zeros((1, length, 1, 1), np.int32), visibility)
-    sizes = np.diff(work.round(jnp.int32(0)).shares[0])
+    sizes = np.diff(work.round(jnp.int32(0)).cta_ranges[0])
     assert sizes.sum() == length
-    assert sizes.max() <= 1.5 * length / plan.shares
+    assert sizes.max() <= 1.5 * length / plan.span_ctas
 
 
 @pytest.mark.parametrize("selected", [16, None])
@@ -132,12 +132,12 @@ def test_keys_are_counted_with_their_own_heads():
 def test_integer_sums_come_back_as_the_gradient(magnitude):
     wanted = np.random.default_rng(0).standard_normal((1, 3, 2, 16)) * magnitude
     key_sum = scaling.KeySum(wanted.shape, jnp.ones(1), jnp.full(1, 1e6 * magnitude))
-    integers = np.rint(wanted * float(key_sum.gain[0])).astype(np.int64)
+    integers = np.rint(wanted * float(key_sum.accumulator_scale[0])).astype(np.int64)
     stored = np.ascontiguousarray(integers.reshape(1, 3, 2, 2, 4, 2).swapaxes(-1, -2))
-    words = stored.view(np.int32).reshape(key_sum.zeros().shape)
+    words = stored.view(np.int32).reshape(key_sum.zeros(1)[:, 0].shape)
     np.testing.assert_allclose(key_sum.gradient(jnp.asarray(words)), wanted, rtol=1e-6)
 
 
 def test_integer_sums_report_a_nan_input():
     key_sum = scaling.KeySum((1, 1, 1, 8), jnp.ones(1), jnp.full(1, jnp.nan))
-    assert np.isnan(key_sum.gradient(key_sum.zeros())).all()
+    assert np.isnan(key_sum.gradient(key_sum.zeros(1)[:, 0])).all()

@@ -7,7 +7,8 @@ import pytest
 from flax import nnx
 
 from jax_msa import ContextParallel, SparseAttention
-from jax_msa.cuda import cache, support
+from jax_msa.cuda import support
+from jax_msa.cuda.runtime import cache
 from tests.support import cases
 from tests.support.configurations import BY_NAME, GROUP4
 from tests.support.layer_cases import FEATURES, SMALL

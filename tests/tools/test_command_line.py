@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from jax_msa.cli import COMMANDS, check, machine, main, programs
-from jax_msa.cuda import cache, ffi, support
+from jax_msa.cuda import support
+from jax_msa.cuda.runtime import cache, ffi
 from tests.support.configurations import GROUP4
 
 needs_compiler = pytest.mark.skipif(not cache.compiler_version(), reason="CuTeDSL is not installed")
@@ -21,7 +22,7 @@ WITHOUT_COMPILER = """
 import sys
 sys.modules["cutlass"] = None
 import jax, jax.numpy as jnp, jax_msa
-from jax_msa.cuda import cache
+from jax_msa.cuda.runtime import cache
 cache.compiler_version = lambda: None
 
 def results(*operands, **extras):

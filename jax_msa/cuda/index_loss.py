@@ -1,0 +1,99 @@
+"""The forward pass of the index loss: the student's LSE, and the sums that need the teacher."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_msa.cuda.key_major.branch import (
+    BACKWARD_EDGES,
+    LOG2_E,
+    Branch,
+    scaled_lse,
+    sum_over_kv_heads,
+    teacher_probabilities,
+    work_list,
+)
+from jax_msa.cuda.key_major.work_list import Round
+from jax_msa.cuda.runtime.kernel import Fresh
+from jax_msa.primitives import LossTerms, Visibility
+
+
+def index_lse(
+    index_query: jax.Array,
+    index_key: jax.Array,
+    blocks: jax.Array | None,
+    visibility: Visibility,
+    *,
+    block_size: int,
+    index_scale: float,
+) -> jax.Array:
+    heads = index_query.shape[2]
+    edges = work_list(index_query, index_key, heads, blocks, visibility, block_size, BACKWARD_EDGES)
+    plan = edges.plan
+    index = Branch(plan, index_query, index_key)
+
+    def run(work: Round, lse: jax.Array) -> jax.Array:
+        partial_lse = index.stream(
+            "index_lse",
+            work.coarse(),
+            index_query=index.rows(index_query),
+            index_key=index.windows(index_key),
+            scale=index_scale * LOG2_E,
+            partial_lse=Fresh(
+                (plan.round_spans, plan.blocks_per_query, plan.span_length), jnp.float32
+            ),
+        )["partial_lse"]
+        total = jax.nn.logsumexp(jnp.where(work.used(), partial_lse / LOG2_E, -jnp.inf), axis=1)
+        return lax.dynamic_update_index_in_dim(lse, total, work.index, 0)
+
+    zeros = jnp.zeros((plan.rounds, plan.round_spans, plan.span_length), jnp.float32)
+    return plan.by_token(edges.fold(run, zeros, index_query, index_key))
+
+
+def loss_terms(
+    query: jax.Array,
+    key: jax.Array,
+    lse: jax.Array,
+    index_query: jax.Array,
+    index_key: jax.Array,
+    blocks: jax.Array | None,
+    visibility: Visibility,
+    *,
+    block_size: int,
+    scale: float,
+    index_scale: float,
+) -> LossTerms:
+    edges = work_list(query, key, index_query.shape[2], blocks, visibility, block_size)
+    plan = edges.plan
+    main, index = Branch(plan, query, key), Branch(plan, index_query, index_key)
+    lse, probability_scale = scaled_lse(lse, query)
+
+    def run(work: Round, sums: jax.Array) -> jax.Array:
+        terms = index.stream(
+            "student",
+            work.coarse(),
+            index_query=index.rows(index_query),
+            index_key=index.windows(index_key),
+            teacher=sum_over_kv_heads(teacher_probabilities(main, work, lse, scale)),
+            scale=index_scale * LOG2_E,
+            terms=Fresh(
+                (plan.round_spans, plan.blocks_per_query, plan.span_length, 4), jnp.float32
+            ),
+        )["terms"]
+        used = work.used()
+        cross, mass = (jnp.where(used, terms[..., i], 0).sum(1) for i in range(2))
+        index_lse = jax.nn.logsumexp(jnp.where(used, terms[..., 2] / LOG2_E, -jnp.inf), axis=1)
+        return lax.dynamic_update_index_in_dim(
+            sums, jnp.stack([cross, mass, index_lse]), work.index, 1
+        )
+
+    # Not `lax.empty`, whose type has no mesh: on an explicit one it could not be updated.
+    zeros = jnp.zeros((3, plan.rounds, plan.round_spans, plan.span_length), jnp.float32)
+    sums = edges.fold(run, zeros, query, key, lse, index_query, index_key)
+    cross, mass, index_lse = map(plan.by_token, sums)
+    total = (
+        probability_scale * query.shape[2] // plan.index_heads
+    )  # Of the kernels' teacher, a lifted sum.
+    return LossTerms((cross / LOG2_E - mass * math.log(total)) / total, mass / total, index_lse)

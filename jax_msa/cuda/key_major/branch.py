@@ -1,0 +1,147 @@
+"""How the main branch or the index branch is laid before the kernels."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from jax_msa.cuda.key_major import scaling
+from jax_msa.cuda.key_major.plan import Plan, check_rows
+from jax_msa.cuda.key_major.work_list import Round, WorkList
+from jax_msa.cuda.runtime.kernel import Argument, Fresh, InPlace, Kernel, Tiled
+from jax_msa.kernels.abi import ROWS
+from jax_msa.primitives import Visibility
+
+LOG2_E = math.log2(math.e)
+"""The kernels exponentiate in base 2."""
+FORWARD_EDGES = 64
+"""Enough edges for a window to pay for loading its keys. The output and the loss share a list."""
+BACKWARD_EDGES = 1024
+"""Enough to pay for writing out its gradients."""
+_COMBINE_THREADS = 256
+_LEAST_BOX_ROWS = 4
+"""Threads gather fewer rows than this faster than TMA does."""
+
+
+def work_list(
+    query: jax.Array,
+    key: jax.Array,
+    index_heads: int,
+    blocks: jax.Array | None,
+    visibility: Visibility,
+    block_size: int,
+    window_edges: int = FORWARD_EDGES,
+) -> WorkList:
+    selected = None if blocks is None else blocks.shape[-1]
+    plan = Plan.make(query, key.shape[1], index_heads, selected, block_size, window_edges)
+    return WorkList(plan, blocks, visibility)
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Queries and their keys. An edge brings `group` query heads to each of `parts` key heads."""
+
+    plan: Plan
+    query: jax.Array
+    key: jax.Array
+
+    def __post_init__(self) -> None:
+        check_rows(self.query, self.key)
+
+    @property
+    def head_size(self) -> int:
+        return self.query.shape[-1]
+
+    @property
+    def parts(self) -> int:
+        return max(1, self.key.shape[2] // self.plan.index_heads)
+
+    @property
+    def group(self) -> int:
+        return self.query.shape[2] // (self.plan.index_heads * self.parts)
+
+    def rows(self, array: jax.Array) -> Tiled | jax.Array:
+        """An array shaped like the queries, to be gathered."""
+        if self.group < _LEAST_BOX_ROWS:
+            return array
+        return Tiled(array, (array.size // self.head_size, self.head_size), (self.group,))
+
+    def windows(self, array: jax.Array) -> Tiled:
+        """An array shaped like the keys, to be read a window at a time."""
+        batch, keys, heads, size = array.shape
+        return Tiled(array, (batch, keys, heads * size), (1, self.plan.block_size))
+
+    def per_edge(self, *shape: int) -> tuple[int, ...]:
+        """The shape of a round's scratch array."""
+        return self.plan.round_spans, self.parts, self.plan.capacity, *shape
+
+    def partials(self) -> Fresh:
+        return Fresh(self.per_edge(self.group, self.head_size), self.query.dtype)
+
+    def teacher(self) -> Fresh:
+        return Fresh(self.per_edge(self.plan.block_size), self.query.dtype)
+
+    def stream(
+        self,
+        name: str,
+        work: Round,
+        options: dict[str, int] | None = None,
+        /,
+        **arguments: Argument,
+    ) -> dict[str, jax.Array]:
+        """Runs a kernel that walks the round's edges."""
+        shape = {
+            "head_size": self.head_size,
+            "block_size": self.plan.block_size,
+            "group": self.group,
+        }
+        kernel = Kernel(name, self.query.dtype, shape | (options or {}))
+        return kernel(
+            (work.cta_ranges.shape[1] - 1, self.plan.round_spans, self.parts),
+            **self._work(work),
+            **arguments,
+        )
+
+    def combine(
+        self, work: Round, partials: jax.Array, out: jax.Array, **arguments: Argument
+    ) -> dict[str, jax.Array]:
+        """Sums the round's partials into its rows of `out`."""
+        shape = {
+            "head_size": self.head_size,
+            "group": self.group,
+            "block_threads": _COMBINE_THREADS,
+        }
+        threads = self.plan.span_length * self.group * self.head_size // 8
+        grid = -(-threads // _COMBINE_THREADS), self.plan.round_spans, self.parts
+        kernel = Kernel("combine", self.query.dtype, shape)
+        return kernel(grid, **self._work(work), partials=partials, out=InPlace(out), **arguments)
+
+    def _work(self, work: Round) -> dict[str, Argument]:
+        return work.arguments(self.plan.index_heads * self.parts, self.key.shape[2])
+
+
+def scaled_lse(lse: jax.Array, query: jax.Array) -> tuple[jax.Array, int]:
+    """The main branch's LSE as the kernels take it, and the factor that their probabilities get."""
+    probability_scale = scaling.probability_scale(query.dtype)
+    return lse * LOG2_E - math.log2(probability_scale), probability_scale
+
+
+def teacher_probabilities(main: Branch, work: Round, lse: jax.Array, scale: float) -> jax.Array:
+    """The round's teacher, given `scaled_lse`."""
+    return main.stream(
+        "teacher",
+        work,
+        query=main.rows(main.query),
+        key=main.windows(main.key),
+        lse=lse,
+        scale=scale * LOG2_E,
+        teacher=main.teacher(),
+    )["teacher"]
+
+
+def sum_over_kv_heads(teacher: jax.Array) -> Tiled:
+    """A round's teacher as the index branch reads it: summed over an index head's KV heads."""
+    if teacher.shape[1] > 1:
+        teacher = teacher.sum(1, dtype=jnp.float32).astype(teacher.dtype)
+    return Tiled(teacher, (teacher.size // teacher.shape[-1], teacher.shape[-1]), (ROWS,))

@@ -1,0 +1,205 @@
+"""Turns each query's blocks into each window of keys' queries.
+
+An edge is stored as its packed range of keys, and a span's edges are sorted by the window of keys
+that serves them. `kernels.abi` declares the formats, and `plan` the sizes.
+
+Without blocks, a token's `slot`th edge is what it sees of the `slot`th aligned window. Those edges
+are in order as they stand, and are listed a round at a time, since there are quadratically many.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_msa.cuda.key_major.plan import Plan, pad
+from jax_msa.cuda.runtime.kernel import Argument
+from jax_msa.kernels import abi
+from jax_msa.manual_axes import varying_like
+from jax_msa.primitives import Visibility
+
+Carry = TypeVar("Carry")
+
+CELL = 16
+"""Thread blocks' ranges are cut between cells of this many edges."""
+MASK_COST = 0.25
+"""What an edge that needs a mask costs beyond one that does not."""
+WINDOW_STEPS = 2
+"""What a new window costs, in steps."""
+
+
+@dataclass(frozen=True)
+class Round:
+    """One round's view of the work list. Its lists may hold other rounds' spans too."""
+
+    plan: Plan
+    index: jax.Array
+    spans: jax.Array
+    cta_ranges: jax.Array
+    ranges: jax.Array
+    sorted_ranges: jax.Array
+    sorted_edges: jax.Array
+
+    def arguments(self, heads: int, key_heads: int) -> dict[str, Argument]:
+        """The kernels' parameters, for `heads` groups of rows a token."""
+        fields = abi.WorkListArguments(
+            spans=self.spans,
+            cta_ranges=self.cta_ranges,
+            round=self.index,
+            ranges=self.ranges,
+            sorted_ranges=self.sorted_ranges,
+            sorted_edges=self.sorted_edges,
+            span_length=self.plan.span_length,
+            capacity=self.plan.capacity,
+            heads=heads,
+            heads_per_key=heads // key_heads,
+        )
+        return {abi.WORK_PREFIX + name: value for name, value in fields._asdict().items()}
+
+    def coarse(self) -> "Round":
+        """With fewer thread blocks, so that the round's spans run side by side and not one by one.
+
+        That suits the index branch, whose queries are few bytes and whose thread blocks are brief.
+        """
+        return replace(
+            self,
+            cta_ranges=self.cta_ranges[:, :: math.gcd(self.plan.span_ctas, self.plan.round_spans)],
+        )
+
+    def used(self) -> jax.Array:
+        """Which of the round's edges have keys, `[round_spans, slots, span_length]`."""
+        count = self.plan.round_spans  # The start is clamped, to 0 if only this round is listed.
+        return lax.dynamic_slice_in_dim(self.ranges, self.index * count, count) >= 0
+
+
+class WorkList:
+    """The edges of all queries."""
+
+    def __init__(self, plan: Plan, blocks: jax.Array | None, visibility: Visibility):
+        self.plan = plan
+        self._visibility = visibility
+        shape = (plan.batch, plan.queries, plan.index_heads)
+        start, position = (jnp.broadcast_to(array[..., None], shape) for array in visibility)
+        self._start = plan.by_span(start, plan.keys)
+        self._last = plan.by_span(jnp.minimum(position, plan.keys - 1), -1)
+        count = len(self._start)
+        if blocks is None:
+            self._lists = None
+            first_slot = jnp.clip(self._start.min(1), 0, plan.keys) // plan.block_size
+            end_slot = jnp.maximum(self._last.max(1) // plan.block_size + 1, first_slot)
+            self._spans = self._describe(first_slot, end_slot, _count(count) % plan.round_spans)
+            begin, end = (slot[:, None] * plan.span_length for slot in (first_slot, end_slot))
+            cells = -((begin - end) // (plan.span_ctas * CELL))
+            self._cta_ranges = jnp.minimum(begin + cells * CELL * _count(plan.span_ctas + 1), end)
+        else:
+            blocks = plan.by_span(blocks, -1)
+            first = self._start[:, None] + blocks * plan.block_size
+            ranges = jnp.where(blocks >= 0, self._ranges(first, self._start, self._last), -1)
+            self._lists = ranges, *self._sort(ranges)
+            self._spans = self._describe(0, plan.blocks_per_query, _count(count))
+            self._cta_ranges = self._balance(self._lists[1])
+
+    def fold(self, body: Callable[[Round, Carry], Carry], initial: Carry, *inputs: object) -> Carry:
+        """Runs `body` on each round. `inputs` are what it reads, for `shard_map`'s types."""
+        initial = varying_like(initial, inputs, self._spans)
+        if self.plan.rounds == 1:
+            return body(self.round(jnp.int32(0)), initial)
+        bounds = jnp.int32(0), jnp.int32(self.plan.rounds)
+        final: Carry = lax.fori_loop(*bounds, lambda i, carry: body(self.round(i), carry), initial)
+        return final
+
+    def round(self, index: jax.Array) -> Round:
+        plan = self.plan
+        if self._lists is not None:
+            return Round(plan, index, self._spans, self._cta_ranges, *self._lists)
+        start, last = (
+            lax.dynamic_slice_in_dim(array, index * plan.round_spans, plan.round_spans)
+            for array in (self._start, self._last)
+        )
+        ranges = self._ranges(_count(plan.blocks_per_query)[:, None] * plan.block_size, start, last)
+        edges = jnp.broadcast_to(_count(plan.capacity), (plan.round_spans, plan.capacity))
+        return Round(plan, index, self._spans, self._cta_ranges, ranges, ranges, edges)
+
+    def _ranges(self, first: jax.Array, start: jax.Array, last: jax.Array) -> jax.Array:
+        """What tokens that see from `start` to `last` see of the blocks that begin at `first`."""
+        low = jnp.maximum(first, jnp.maximum(start, 0)[:, None])
+        high = jnp.minimum(first + (self.plan.block_size - 1), last[:, None])
+        return jnp.where(low <= high, abi.pack_range(low, high - low + 1), abi.NO_RANGE)
+
+    def _sort(self, ranges: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Each span's ranges and edges in order of window, those without keys last.
+
+        Blocks are disjoint, so of those that start in an aligned window only one reaches past it.
+        Each aligned window thus stands for two windows at most, however many documents there are.
+        """
+        size = self.plan.block_size
+        ranges = ranges.reshape(len(ranges), -1)
+        first, length = abi.range_first(ranges), abi.range_length(ranges)
+        windows = 2 * -(-self.plan.keys // size)
+        window = jnp.where(
+            ranges >= 0, 2 * (first // size) + (first % size + length > size), windows
+        )
+        span = lax.broadcasted_iota(jnp.uint32, ranges.shape, 0)
+        edge = lax.broadcasted_iota(jnp.int32, ranges.shape, 1)
+        # One flat, stable sort of unsigned keys is what XLA hands to its radix sort.
+        order = span * jnp.uint32(windows + 1) + window.astype(jnp.uint32)
+        if len(ranges) * (windows + 1) <= 2**16:  # Half the passes.
+            order = order.astype(jnp.uint16)
+        edges = lax.sort_key_val(order.ravel(), edge.ravel(), is_stable=True)[1].reshape(
+            ranges.shape
+        )
+        return jnp.take_along_axis(ranges, edges, 1, mode="promise_in_bounds"), edges
+
+    def _balance(self, ranges: jax.Array) -> jax.Array:
+        """Where to cut each span's sorted edges into ranges that take equally long."""
+        plan = self.plan
+        cells = pad(ranges, 1, -(-plan.capacity // CELL) * CELL, -1).reshape(len(ranges), -1, CELL)
+        used, partial = cells >= 0, abi.range_length(cells) < plan.block_size
+        window = abi.range_first(cells[..., 0]) // plan.block_size
+        windows = jnp.where(
+            used[..., 0], jnp.clip(jnp.diff(window, prepend=window[:, :1]), 0, 1), 0
+        )
+        cost = jnp.where(used, 1 + MASK_COST * partial, 0).sum(2, dtype=jnp.float32)
+        total = jnp.cumsum(
+            cost + WINDOW_STEPS * plan.step_edges * windows, axis=1, dtype=jnp.float32
+        )
+        marks = total[:, -1:] * (_count(plan.span_ctas) / plan.span_ctas)
+        begins = CELL * (total[:, None] <= marks[..., None]).sum(2, dtype=jnp.int32)
+        end = used.sum((1, 2), dtype=jnp.int32)[:, None]
+        return jnp.concatenate([jnp.minimum(begins, end), end], axis=1)
+
+    def _describe(
+        self, first_slot: jax.Array | int, end_slot: jax.Array | int, list_row: jax.Array
+    ) -> jax.Array:
+        """Each span's record."""
+        plan, span = self.plan, _count(len(list_row))
+        batch, head, chunk = jnp.unravel_index(span, (plan.batch, plan.index_heads, plan.chunks))
+        token = chunk * plan.span_length
+        tokens = jnp.where(
+            span < plan.spans, jnp.minimum(plan.queries - token, plan.span_length), 0
+        )
+        fields = abi.SpanRecord(
+            first_slot=jnp.asarray(first_slot),
+            end_slot=jnp.asarray(end_slot),
+            list_row=list_row,
+            key_limit=seen_keys(self._visibility, plan.keys)[batch],
+            batch=batch,
+            index_head=head,
+            first_token=batch * plan.queries + token,
+            tokens=tokens,
+        )
+        return jnp.stack(jnp.broadcast_arrays(*fields), axis=1).astype(jnp.int32)
+
+
+def seen_keys(visibility: Visibility, keys: int) -> jax.Array:
+    """For each batch row, the end of the keys that any query sees. NaN may lie past it."""
+    # Without the barrier XLA spends seconds folding the maximum of an iota.
+    return jnp.minimum(lax.optimization_barrier(visibility.position).max(1) + 1, keys)
+
+
+def _count(size: int) -> jax.Array:
+    return jnp.arange(size, dtype=jnp.int32)

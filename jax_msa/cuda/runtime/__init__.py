@@ -1,0 +1,1 @@
+"""From a kernel's name and arguments to a cached cubin and an XLA custom call."""

@@ -1,0 +1,1 @@
+"""Kernels that hold a window of keys, and stream past it the queries that selected it."""

@@ -1,0 +1,53 @@
+"""The LSE of each edge's index scores, in base 2. A row is an edge."""
+
+from dataclasses import dataclass
+
+from cutlass import Float32, Int32
+
+from jax_msa.kernels.device import ptx, softmax
+from jax_msa.kernels.device.flow import when
+from jax_msa.kernels.device.memory import Global, SharedMemory
+from jax_msa.kernels.device.pipeline import TensorMap
+from jax_msa.kernels.key_major.span import DeviceWorkList, Span
+from jax_msa.kernels.key_major.stream import Schedule, Sources
+from jax_msa.kernels.key_major.streaming_kernel import StreamingKernel
+
+
+@dataclass(frozen=True)
+class IndexLse(StreamingKernel):
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(
+            consumers=3, cooperative=False, gatherers=3, stages=6, key_buffers=3, registers=152
+        )
+
+    def trace(
+        self,
+        shared: SharedMemory,
+        work: DeviceWorkList,
+        *,
+        index_query: TensorMap | Global,
+        index_key: TensorMap,
+        scale: Float32,
+        partial_lse: Global,
+    ) -> None:
+        stream = self.stream(shared, Sources([index_key], [index_query]))
+        matrix = self.matrix
+
+        def consume(consumer: Int32) -> None:
+            first_row = Span(work).scratch_offset
+            for step in stream.steps(consumer):
+                scores = matrix.start(step.rows[0], step.keys[0].T)
+                targets = step.partial_rows()
+                matrix.finish(scores)
+                with when(step.masked):
+                    step.mask(scores, -ptx.INFINITY)
+                step.release()
+                powers, shifts = softmax.exponentiate(scores, scale)
+                for total, shift, target in zip(
+                    softmax.row_sums(powers), shifts, targets, strict=True
+                ):
+                    writes = (target >= 0) & ((ptx.lane() & 3) == 0)
+                    (partial_lse + (first_row + target)).store([ptx.log2(total) - shift], writes)
+
+        self.run(stream, work, consume)

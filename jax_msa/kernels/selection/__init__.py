@@ -1,0 +1,1 @@
+"""Kernels that score blocks with the index branch and keep the best."""
