@@ -75,7 +75,7 @@ def store_shared(address: Int32, words: Sequence[Numeric]) -> None:
 
 
 def async_proxy_fence() -> None:
-    """Lets the tensor cores and TMA see this thread's writes to shared memory."""
+    """Orders this thread's accesses to shared memory before later ones by `wgmma` or TMA."""
     asm("fence.proxy.async.shared::cta;")
 
 

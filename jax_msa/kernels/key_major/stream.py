@@ -13,7 +13,14 @@ from cutlass import Boolean, Float32, Int32, Uint32
 from jax_msa.kernels.abi import ROWS
 from jax_msa.kernels.device import fragments, ptx
 from jax_msa.kernels.device.flow import Registers, Variable, repeat_while, run_time_range, when
-from jax_msa.kernels.device.memory import Global, SharedMemory, SmemTile, load_shared, store_shared
+from jax_msa.kernels.device.memory import (
+    Global,
+    SharedMemory,
+    SmemTile,
+    async_proxy_fence,
+    load_shared,
+    store_shared,
+)
 from jax_msa.kernels.device.pipeline import BarrierRing, TensorMap
 
 # A stage's notes: a header, then tables by row of slots (32 bits), bounds (16) and scalars (32).
@@ -65,6 +72,8 @@ class Sources:
     """Arrays with a float32 for each such row."""
     teacher: TensorMap | None = None
     """The teacher's probabilities, a row for each edge in sorted order."""
+    loads_keys: bool = False
+    """Whether the kernel copies keys to registers itself, whatever the matrix instruction."""
 
 
 class Stream:
@@ -79,9 +88,13 @@ class Stream:
         head_size: int,
         block_size: int,
         group: int,
+        ldmatrix_operands: bool,
     ):
         self.sources, self.schedule = sources, schedule
         self.head_size, self.block_size, self.group = head_size, block_size, group
+        tma_rows = isinstance(sources.rows[0], TensorMap)
+        self._fence_stages = sources.teacher is not None or (ldmatrix_operands and tma_rows)
+        self._fence_keys = sources.loads_keys or ldmatrix_operands
         stages, buffers = schedule.stages, schedule.key_buffers
         self.keys = [shared.tile(block_size, 2 * head_size, buffers) for _ in sources.keys]
         self.rows = [shared.tile(ROWS, 2 * head_size, stages) for _ in sources.rows]
@@ -103,6 +116,14 @@ class Stream:
     def notes(self, step: Int32) -> Int32:
         return self._notes + ptx.divide(step, self.schedule.stages)[1] * self._notes_bytes
 
+    def release_stage(self, step: Int32) -> None:
+        _order_reads_before_tma(self._fence_stages)
+        self.released[step].arrive_each()
+
+    def _release_keys(self, ordinal: Int32) -> None:
+        _order_reads_before_tma(self._fence_keys)
+        self.keys_released[ordinal].arrive()
+
     def steps(self, consumer: Int32) -> Iterator["Step"]:
         """The steps of a consumer that works alone, each with its keys loaded."""
         position, held = _Position(self, consumer), Variable(-1)
@@ -112,7 +133,7 @@ class Stream:
             step = position.step
             with repeat_while(lambda: held.value < step.ordinal):
                 with when(held.value >= 0):
-                    self.keys_released[held.value].arrive()
+                    self._release_keys(held.value)
                 held.value += 1
                 with when((held.value < step.ordinal) | (step.edges > 0)):
                     self.keys_filled[held.value].wait()
@@ -130,12 +151,21 @@ class Stream:
             with repeat_while(lambda: position.step.window == window):
                 yield position.step
                 position.advance()
-            self.keys_released[ordinal.value].arrive()
+            self._release_keys(ordinal.value)
             ordinal.value += 1
 
         with repeat_while(lambda: position.step.edges > 0):
             self.keys_filled[ordinal.value].wait()
             yield position.step.window, steps(position.step.window)
+
+
+def _order_reads_before_tma(read_by_ldmatrix: bool) -> None:
+    """`ldmatrix` reads through the generic proxy, and TMA writes through the async one.
+
+    An mbarrier alone does not order accesses across proxies. `wgmma` reads through the async proxy.
+    """
+    if read_by_ldmatrix:
+        async_proxy_fence()
 
 
 class Step:
@@ -153,7 +183,7 @@ class Step:
         self._notes = stream.notes(number)
 
     def release(self) -> None:
-        self._stream.released[self.number].arrive_each()
+        self._stream.release_stage(self.number)
 
     def partial_rows(self) -> list[Int32]:
         """The rows of the span's slots that the thread's two rows go to; negative if unused."""

@@ -37,6 +37,7 @@ class StreamingKernel(DeviceKernel):
             head_size=self.head_size,
             block_size=self.block_size,
             group=self.group,
+            ldmatrix_operands=self.instruction != "wgmma",
         )
 
     def run(self, stream: Stream, work: DeviceWorkList, consume: Callable[[Int32], None]) -> None:

@@ -75,7 +75,7 @@ class Teacher(StreamingKernel):
         teacher: Global,
     ) -> None:
         head_sums = HeadSums(self, shared)
-        stream = self.stream(shared, Sources(keys=[key], rows=[query], scalars=[lse]))
+        stream = self.stream(shared, Sources([key], [query], scalars=[lse], loads_keys=True))
         matrix, bands = self.matrix, range(self.block_size // ROWS)
 
         def consume(consumer: Int32) -> None:
