@@ -1,6 +1,7 @@
 """Devices, markers and options for all tests.
 
-    pytest                              everything that this machine can run, but the long tests
+    pytest                              what this machine can run, but the slow and long tests
+    pytest --slow                       those and the slow tests, as .ci/run does
     pytest -m gpu -n 12                 the kernels
     pytest -m long --long               long sequences, random cases and the soak, in one process
     pytest -m gpu --compile-kernels     with no GPU, cache the cubins that these tests will need
@@ -9,8 +10,18 @@ A test that takes an `implementation` argument runs once with "xla" and once wit
 is marked `kernel_variant`, it reaches no new jnp code, and "xla" runs only with --long.
 """
 
+import importlib.util
 import os
 
+# On a CPU these small programs take far longer to compile than to run. Without LLVM's optimiser and
+# XLA's MLIR emitters they compile five times as fast. Set XLA_FLAGS to "" for XLA's defaults.
+if os.environ.get("JAX_PLATFORMS") == "cpu" or not importlib.util.find_spec("jax_plugins"):
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+        "--xla_cpu_parallel_codegen_split_count=1 "
+        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
+    )
 # Before NumPy loads: its thread pools would fight over the cores when tests run in parallel.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # On a shared GPU, autotuning the jnp implementation's products takes minutes.
@@ -25,6 +36,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 
 def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="include the tests marked `slow`")
     parser.addoption("--long", action="store_true", help="include the tests marked `long`")
     parser.addoption(
         "--compile-kernels",
@@ -35,6 +47,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs kernels, and skips where no GPU can run them")
+    config.addinivalue_line("markers", "slow: takes much CPU time, and runs only with --slow")
     config.addinivalue_line("markers", "long: takes much of a GPU, and runs only with --long")
     config.addinivalue_line("markers", "kernel_variant: its jnp case runs only with --long")
     if config.getoption("--compile-kernels"):
@@ -56,17 +69,23 @@ def pytest_make_parametrize_id(val):
     return val.name if isinstance(val, Configuration) else None
 
 
-def is_long(item):
-    if item.get_closest_marker("kernel_variant") and not item.get_closest_marker("gpu"):
+def is_wanted(item):
+    """A GPU has time for its `slow` tests, and --long includes --slow."""
+    if item.config.getoption("--long"):
         return True
-    return item.get_closest_marker("long") is not None
+    marks = {mark.name for mark in item.iter_markers()}
+    if "long" in marks:
+        return False
+    if "gpu" in marks:
+        return True
+    return "kernel_variant" not in marks and (
+        "slow" not in marks or item.config.getoption("--slow")
+    )
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--long"):
-        long = [item for item in items if is_long(item)]
-        config.hook.pytest_deselected(items=long)
-        items[:] = [item for item in items if item not in long]
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 def pytest_runtest_setup(item):
