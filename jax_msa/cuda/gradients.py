@@ -87,9 +87,7 @@ class _BranchGradient:
             **arguments,
         )
         query_scales = self.scale / self.dscore_scale
-        d_query = branch.combine(
-            work, results["partials"], sums.query, accumulator_scales=query_scales
-        )["out"]
+        d_query = branch.combine(work, results["partials"], sums.query, query_scales)
         return _Sums(d_query, results["key_sums"]), results.get("teacher")
 
     def final(self, sums: _Sums) -> list[jax.Array]:

@@ -1,12 +1,12 @@
-"""Scores and ranks blocks in one kernel."""
+"""Scores and ranks blocks. Where queries are few, it splits the keys and merges the lists."""
 
 import jax
 import jax.numpy as jnp
 
 from jax_msa.cuda import support
-from jax_msa.cuda.key_major.plan import check_rows
+from jax_msa.cuda.key_major.plan import check_rows, pad
 from jax_msa.cuda.runtime.kernel import Fresh, Kernel, Tiled
-from jax_msa.kernels.abi import NO_DOCUMENT, PANEL_BYTES
+from jax_msa.kernels.abi import MERGE_WARPS, MOST_SPLITS, PANEL_BYTES, ROWS
 from jax_msa.primitives import Candidates, Visibility
 
 
@@ -20,43 +20,56 @@ def top_blocks(
     init_blocks: int,
     local_blocks: int,
 ) -> Candidates:
-    index_query, index_key = _fill_panel(index_query), _fill_panel(index_key)
+    check_rows(index_query, index_key)
     batch, queries, heads, size = index_query.shape
     _, keys, key_heads, _ = index_key.shape
-    check_rows(index_query, index_key)
-    tokens, width = _tile(count, block_size, index_query.dtype.itemsize)
+    itemsize, heads_per_key = index_query.dtype.itemsize, heads // key_heads
+    size = max(size, PANEL_BYTES // itemsize)  # TMA widens the keys with zeros.
 
-    start, position = visibility
-    first = jnp.maximum(init_blocks, -start // block_size)
-    last = jnp.minimum(
-        (position - start) // block_size - local_blocks, (keys - 1 - start) // block_size
-    )
-    padding = (0, 0), (0, -queries % tokens)
-    starts = jnp.pad(
-        jnp.where(first <= last, start, NO_DOCUMENT), padding, constant_values=NO_DOCUMENT
-    )
+    rows, width = _tile(count, block_size, itemsize)
+    packed_heads = 1
+    if queries * heads_per_key <= rows:  # One read of the keys can serve all their heads.
+        packed_heads = heads_per_key
+        rows = max(ROWS, 1 << (queries * heads_per_key - 1).bit_length())
+    ctas = batch * -(-queries // rows) * heads // packed_heads
+    splits = _splits(ctas, rows, queries, keys, block_size)
 
     options = {
-        "row_bytes": size * index_query.dtype.itemsize,
+        "row_bytes": size * itemsize,
         "block_size": block_size,
         "count": count,
-        "tokens": tokens,
+        "rows": rows,
         "width": width,
     }
+    shape = batch, queries, heads
     best = Kernel("select", index_query.dtype, options)(
-        (starts.size // tokens * heads, 1, 1),
-        index_query=index_query,
-        index_key=Tiled(index_key, (batch, keys, key_heads * size), (1, block_size)),
-        starts=starts,
-        lasts=jnp.pad(last, padding),
+        (ctas, splits, 1),
+        index_query=pad(index_query, 3, size, 0),
+        index_key=Tiled(index_key, index_key.shape, (1, block_size, 1)),
+        start=visibility.start,
+        position=visibility.position,
         queries=queries,
         keys=keys,
         heads=heads,
-        heads_per_key=heads // key_heads,
+        heads_per_key=heads_per_key,
+        packed_heads=packed_heads,
         init_blocks=init_blocks,
-        scores=Fresh((batch, queries, heads, count), jnp.float32),
-        blocks=Fresh((batch, queries, heads, count), jnp.int32),
+        local_blocks=local_blocks,
+        scores=Fresh((*shape, splits * count), jnp.float32),
+        blocks=Fresh((*shape, splits * count), jnp.int32),
     )
+    if splits > 1:
+        lists = batch * queries * heads
+        best = Kernel("merge_lists", index_query.dtype, {})(
+            (-(-lists // MERGE_WARPS), 1, 1),
+            list_scores=best["scores"],
+            list_blocks=best["blocks"],
+            rows=lists,
+            splits=splits,
+            count=count,
+            scores=Fresh((*shape, count), jnp.float32),
+            blocks=Fresh((*shape, count), jnp.int32),
+        )
     return Candidates(best["scores"], best["blocks"])
 
 
@@ -64,13 +77,19 @@ def _tile(count: int, block_size: int, itemsize: int) -> tuple[int, int]:
     """The most queries, and keys at a time, that fit in registers beside lists of `count`."""
     crowding = (count > 16) + (count > 32)
     if support.target()[1] == "wgmma":
-        tokens, width = [(256, 128), (128, 128), (128, 64)][crowding]
+        rows, width = [(256, 128), (128, 128), (128, 64)][crowding]
     else:  # `mma.sync` needs registers for the keys too, and more still to widen FP8.
-        tokens, width = 128, [128, 64, 32][2 if itemsize == 1 else crowding]
-    return tokens, min(width, block_size)
+        rows, width = 128, [128, 64, 32][2 if itemsize == 1 else crowding]
+    return rows, min(width, block_size)
 
 
-def _fill_panel(array: jax.Array) -> jax.Array:
-    """Pads rows of 64 one-byte channels with zeros, to the least that the kernel takes."""
-    missing = max(0, PANEL_BYTES // array.dtype.itemsize - array.shape[-1])
-    return jnp.pad(array, [(0, 0)] * 3 + [(0, missing)])
+def _splits(ctas: int, rows: int, queries: int, keys: int, block_size: int) -> int:
+    """How many thread blocks divide the candidates of each of `ctas` runs of queries."""
+    blocks, multiprocessors = keys // block_size, support.multiprocessors()
+    if rows == ROWS:  # Bound by memory. Several waves even out rows of different lengths.
+        splits = min(blocks // 2, multiprocessors, -(-4 * multiprocessors // ctas))
+    elif keys >= 2 * queries:  # A chunk of a long prompt.
+        splits = min(blocks // 8, 2 * multiprocessors // ctas)
+    else:
+        splits = 1
+    return max(1, min(splits, MOST_SPLITS))

@@ -13,12 +13,21 @@ ROWS = 64
 """The rows of a warpgroup's matrix, and so the query rows of a key-major step."""
 PANEL_BYTES = 128
 """The width of the 128-byte swizzle."""
-DENSE_TOKENS = 2 * ROWS
-"""The queries of one of `dense_forward`'s thread blocks."""
+TILE_ROWS = 2 * ROWS
+"""The query rows of a query-major tile."""
 DENSE_WINDOW = 128
-"""The keys that it reads at a time."""
-NO_DOCUMENT = 2**31 - 1
-"""The document's start for a query that has no block to score."""
+"""The keys that a tile reads at a time in warm-up."""
+
+COMBINE_THREADS = 256
+DECODE_COMBINE_THREADS = 64
+COMBINE_CHANNELS = 8
+"""The channels of one row that a thread of `combine` or `decode_combine` sums."""
+SPLIT_WARPS = 4
+"""The tiles of one of `split`'s thread blocks."""
+MERGE_WARPS = 1
+"""The rows of one of `merge_lists`'s thread blocks."""
+MOST_SPLITS = 160
+"""The most thread blocks that may divide one query's candidates between them."""
 
 NO_RANGE = -1
 """The packed range of an edge that has no keys."""
@@ -95,3 +104,40 @@ class WorkListArguments(NamedTuple, Generic[Array, Integer]):
 
 
 WORK_PREFIX = "work."
+
+
+def tile_tokens(group: int) -> int:
+    """The tokens of a query-major tile, if each brings `group` rows."""
+    return TILE_ROWS // group
+
+
+def shared_window_words(group: int) -> int:
+    """A shared window's entry: its first key, then a bit for each token that selected it."""
+    return 1 + -(-tile_tokens(group) // 32)
+
+
+class TileRecord(NamedTuple, Generic[Integer]):
+    """A query-major tile: consecutive tokens of one batch row and one index head.
+
+    `split` writes these arrays, all int32:
+
+    | array | shape | holds |
+    |---|---|---|
+    | `tiles` | `[tiles, 8]` | these records |
+    | `shared_windows` | `[tiles, most_windows, shared_window_words]` | `windows` entries |
+    | `partial_counts` | `[tiles, tile_tokens]` | how many slots each token fills |
+    | `ranges` | as in `WorkListArguments` | the edges that are not shared, in the first slots |
+    """
+
+    batch: Integer
+    token: Integer
+    """Its first, counted in the batch row."""
+    tokens: Integer
+    index_head: Integer
+    key_limit: Integer
+    """As in `SpanRecord`."""
+    origin: Integer
+    """In a dense launch, its first key. In a sparse one, its first edge in the round's scratch."""
+    windows: Integer
+    slots: Integer
+    """The most partial outputs that any of its tokens has."""

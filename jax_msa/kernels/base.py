@@ -23,3 +23,13 @@ class DeviceKernel:
     @property
     def threads(self) -> int:
         raise NotImplementedError
+
+    @property
+    def shared_budget(self) -> int:
+        """The bytes of shared memory that a thread block may have."""
+        return 227 * 1024
+
+    @property
+    def ctas_per_sm(self) -> int:
+        """How many thread blocks must find registers on one multiprocessor."""
+        return 1

@@ -13,6 +13,8 @@ from cutlass.cutlass_dsl import CuTeDSL
 from cutlass.experimental.cuda import tensor_map
 
 from jax_msa.kernels.abi import WORK_PREFIX, WorkListArguments
+from jax_msa.kernels.decode.attend import Decode
+from jax_msa.kernels.decode.combine import DecodeCombine
 from jax_msa.kernels.device.memory import Global, SharedMemory
 from jax_msa.kernels.device.pipeline import TensorMap
 from jax_msa.kernels.device.ptx import asm
@@ -23,13 +25,19 @@ from jax_msa.kernels.key_major.index_backward import IndexBackward
 from jax_msa.kernels.key_major.index_lse import IndexLse
 from jax_msa.kernels.key_major.student import Student
 from jax_msa.kernels.key_major.teacher import Teacher
-from jax_msa.kernels.query_major.forward import DenseForward
+from jax_msa.kernels.query_major.forward import QueryMajor
+from jax_msa.kernels.query_major.split import Split
+from jax_msa.kernels.selection.merge import MergeLists
 from jax_msa.kernels.selection.select import Select
 
 KERNELS: dict[str, Any] = {
     "select": Select,
+    "merge_lists": MergeLists,
+    "split": Split,
     "forward": Forward,
-    "dense_forward": DenseForward,
+    "query_major": QueryMajor,
+    "decode": Decode,
+    "decode_combine": DecodeCombine,
     "combine": Combine,
     "teacher": Teacher,
     "student": Student,
@@ -85,7 +93,12 @@ def compile_kernel(
         """Never runs: CuTeDSL compiles a kernel only as part of a launch."""
         values = [_placeholder(kind, address + 16 * i) for i, (_, kind, _) in enumerate(parameters)]
         grid = [Int32(address >> axis) for axis in range(3)]  # A constant one would be compiled in.
-        device(*values).launch(grid=grid, block=(kernel.threads, 1, 1), min_blocks_per_mp=1)
+        device(*values).launch(
+            grid=grid,
+            block=(kernel.threads, 1, 1),
+            min_blocks_per_mp=kernel.ctas_per_sm,
+            preferred_smem_carveout=100,  # Left out, CuTeDSL would ask a GPU.
+        )
 
     with _scratch_folder() as folder, _without_tvm_ffi():
         flags = ["--gpu-arch", architecture, "--keep-cubin", "--dump-dir", folder]

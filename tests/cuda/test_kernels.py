@@ -15,7 +15,8 @@ from tests.support.configurations import BY_NAME, CONFIGURATIONS, M3, SMALL
 
 pytestmark = pytest.mark.skipif(cache.compiler_version() is None, reason="needs CuTeDSL")
 
-STEP_KERNELS = {"select", "forward", "combine", "teacher", "student", "backward", "index_backward"}
+STEP_KERNELS = {"select", "split", "forward", "query_major", "teacher", "student"}
+STEP_KERNELS |= {"backward", "index_backward", "combine"}
 REGISTERS = 64 * 1024
 SHARED_BYTES = 227 * 1024  # Hopper's limit for a thread block, and Blackwell's.
 
@@ -76,7 +77,7 @@ def test_training_steps_compile_in_a_minute(compile_for, configuration):
     began = time.process_time()
     kernels = compile_for(configuration, both_steps(configuration))
     assert time.process_time() - began < 60
-    assert {kernel.name for kernel in kernels} == STEP_KERNELS | {"dense_forward"}
+    assert {kernel.name for kernel in kernels} == STEP_KERNELS
     check_limits(kernels)
 
 
@@ -86,7 +87,7 @@ def test_a_cold_compile_takes_under_a_minute(compile_for, monkeypatch, tmp_path)
     began = time.process_time()
     compile_for(configuration, both_steps(configuration))
     assert time.process_time() - began < 60
-    assert {path.name.partition("-")[0] for path in tmp_path.iterdir()} > STEP_KERNELS
+    assert {path.name.partition("-")[0] for path in tmp_path.iterdir()} >= STEP_KERNELS
 
 
 @pytest.mark.parametrize("configuration", [M3, BY_NAME["group6"]])

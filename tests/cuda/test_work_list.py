@@ -9,7 +9,7 @@ from jax_msa.cuda.key_major import plan as planning
 from jax_msa.cuda.key_major import scaling
 from jax_msa.cuda.key_major.branch import Branch
 from jax_msa.cuda.key_major.plan import Plan
-from jax_msa.cuda.key_major.work_list import WorkList
+from jax_msa.cuda.key_major.work_list import WorkList, selected_ranges
 from jax_msa.primitives import Visibility
 
 BLOCK = 64
@@ -38,6 +38,11 @@ def attended(visibility, blocks):
     if blocks is None:
         return seen
     return seen & (((keys - start) // BLOCK)[..., None] == blocks[..., None, :]).any(-1)
+
+
+def listed(plan, blocks, visibility):
+    ranges = None if blocks is None else selected_ranges(plan, blocks, visibility)
+    return WorkList(plan, ranges, visibility)
 
 
 def walk(work):
@@ -75,7 +80,7 @@ def test_each_pair_is_listed_once_and_windows_are_not_revisited(monkeypatch, see
     assert min(plan.rounds, plan.round_spans, plan.span_ctas) > 1
 
     counts, windows = np.zeros((BATCH, QUERIES, HEADS, KEYS), int), []
-    for span, batch, token, head, first, last in walk(WorkList(plan, blocks, visibility)):
+    for span, batch, token, head, first, last in walk(listed(plan, blocks, visibility)):
         counts[batch, token, head, first : last + 1] += 1
         window = span, first // BLOCK * BLOCK if first // BLOCK == last // BLOCK else first
         if windows[-1:] != [window]:
@@ -91,7 +96,7 @@ def test_the_sort_holds_on_either_side_of_16_bits(spans):
     blocks = np.random.default_rng(0).integers(-1, 64, (spans, 4, 1, 2), np.int32)
     visibility = Visibility(np.zeros((spans, 4), np.int32), np.full((spans, 4), keys - 1, np.int32))
     plan = Plan.make(query(spans, 4, 1), keys, 1, 2, BLOCK, 1)
-    found = WorkList(plan, blocks, visibility).round(jnp.int32(0)).sorted_ranges
+    found = listed(plan, blocks, visibility).round(jnp.int32(0)).sorted_ranges
     expected = np.sort(blocks.reshape(spans, -1).astype(np.uint32)).astype(np.int32)
     np.testing.assert_array_equal((found >> 7) // BLOCK, expected)
 
@@ -102,7 +107,7 @@ def test_a_hot_block_is_spread_over_all_cta_ranges():
         np.zeros((1, length), np.int32), np.arange(length, dtype=np.int32)[None]
     )
     plan = Plan.make(query(1, length, 4), length, 1, 1, 128, 256)
-    work = WorkList(plan, np.zeros((1, length, 1, 1), np.int32), visibility)
+    work = listed(plan, np.zeros((1, length, 1, 1), np.int32), visibility)
     sizes = np.diff(work.round(jnp.int32(0)).cta_ranges[0])
     assert sizes.sum() == length
     assert sizes.max() <= 1.5 * length / plan.span_ctas

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from jax_msa.cuda.key_major import scaling
 from jax_msa.cuda.key_major.plan import Plan, check_rows
-from jax_msa.cuda.key_major.work_list import Round, WorkList
+from jax_msa.cuda.key_major.work_list import Round, WorkList, selected_ranges
 from jax_msa.cuda.runtime.kernel import Argument, Fresh, InPlace, Kernel, Tiled
-from jax_msa.kernels.abi import ROWS
+from jax_msa.kernels.abi import COMBINE_CHANNELS, COMBINE_THREADS, ROWS
 from jax_msa.primitives import Visibility
 
 LOG2_E = math.log2(math.e)
@@ -19,7 +19,6 @@ FORWARD_EDGES = 64
 """Enough edges for a window to pay for loading its keys. The output and the loss share a list."""
 BACKWARD_EDGES = 1024
 """Enough to pay for writing out its gradients."""
-_COMBINE_THREADS = 256
 _LEAST_BOX_ROWS = 4
 """Threads gather fewer rows than this faster than TMA does."""
 
@@ -35,7 +34,14 @@ def work_list(
 ) -> WorkList:
     selected = None if blocks is None else blocks.shape[-1]
     plan = Plan.make(query, key.shape[1], index_heads, selected, block_size, window_edges)
-    return WorkList(plan, blocks, visibility)
+    ranges = None if blocks is None else selected_ranges(plan, blocks, visibility)
+    return WorkList(plan, ranges, visibility)
+
+
+def key_windows(array: jax.Array, window: int) -> Tiled:
+    """An array shaped like the keys, to be read a window at a time."""
+    batch, keys, heads, size = array.shape
+    return Tiled(array, (batch, keys, heads * size), (1, window))
 
 
 @dataclass(frozen=True)
@@ -68,9 +74,7 @@ class Branch:
         return Tiled(array, (array.size // self.head_size, self.head_size), (self.group,))
 
     def windows(self, array: jax.Array) -> Tiled:
-        """An array shaped like the keys, to be read a window at a time."""
-        batch, keys, heads, size = array.shape
-        return Tiled(array, (batch, keys, heads * size), (1, self.plan.block_size))
+        return key_windows(array, self.plan.block_size)
 
     def per_edge(self, *shape: int) -> tuple[int, ...]:
         """The shape of a round's scratch array."""
@@ -104,18 +108,18 @@ class Branch:
         )
 
     def combine(
-        self, work: Round, partials: jax.Array, out: jax.Array, **arguments: Argument
-    ) -> dict[str, jax.Array]:
-        """Sums the round's partials into its rows of `out`."""
-        shape = {
-            "head_size": self.head_size,
-            "group": self.group,
-            "block_threads": _COMBINE_THREADS,
-        }
-        threads = self.plan.span_length * self.group * self.head_size // 8
-        grid = -(-threads // _COMBINE_THREADS), self.plan.round_spans, self.parts
-        kernel = Kernel("combine", self.query.dtype, shape)
-        return kernel(grid, **self._work(work), partials=partials, out=InPlace(out), **arguments)
+        self, work: Round, partials: jax.Array, out: jax.Array, scales: jax.Array
+    ) -> jax.Array:
+        """Sums the round's partials into its rows of `out`, times each batch row's scale."""
+        options = {"head_size": self.head_size, "group": self.group}
+        threads = self.plan.span_length * self.group * self.head_size // COMBINE_CHANNELS
+        return Kernel("combine", self.query.dtype, options)(
+            (-(-threads // COMBINE_THREADS), self.plan.round_spans, self.parts),
+            **self._work(work),
+            partials=partials,
+            out=InPlace(out),
+            accumulator_scales=scales,
+        )["out"]
 
     def _work(self, work: Round) -> dict[str, Argument]:
         return work.arguments(self.plan.index_heads * self.parts, self.key.shape[2])

@@ -77,30 +77,22 @@ class Round:
 
 
 class WorkList:
-    """The edges of all queries."""
+    """The edges of all queries: those in `ranges`, or every visible window if that is None."""
 
-    def __init__(self, plan: Plan, blocks: jax.Array | None, visibility: Visibility):
+    def __init__(self, plan: Plan, ranges: jax.Array | None, visibility: Visibility):
         self.plan = plan
-        self._visibility = visibility
-        shape = (plan.batch, plan.queries, plan.index_heads)
-        start, position = (jnp.broadcast_to(array[..., None], shape) for array in visibility)
-        self._start = plan.by_span(start, plan.keys)
-        self._last = plan.by_span(jnp.minimum(position, plan.keys - 1), -1)
-        count = len(self._start)
-        if blocks is None:
+        if ranges is None:
             self._lists = None
+            self._start, self._last = _bounds_by_span(plan, visibility)
             first_slot = jnp.clip(self._start.min(1), 0, plan.keys) // plan.block_size
             end_slot = jnp.maximum(self._last.max(1) // plan.block_size + 1, first_slot)
-            self._spans = self._describe(first_slot, end_slot, _count(count) % plan.round_spans)
+            self._spans = span_records(plan, visibility, (first_slot, end_slot))
             begin, end = (slot[:, None] * plan.span_length for slot in (first_slot, end_slot))
             cells = -((begin - end) // (plan.span_ctas * CELL))
             self._cta_ranges = jnp.minimum(begin + cells * CELL * _count(plan.span_ctas + 1), end)
         else:
-            blocks = plan.by_span(blocks, -1)
-            first = self._start[:, None] + blocks * plan.block_size
-            ranges = jnp.where(blocks >= 0, self._ranges(first, self._start, self._last), -1)
             self._lists = ranges, *self._sort(ranges)
-            self._spans = self._describe(0, plan.blocks_per_query, _count(count))
+            self._spans = span_records(plan, visibility)
             self._cta_ranges = self._balance(self._lists[1])
 
     def fold(self, body: Callable[[Round, Carry], Carry], initial: Carry, *inputs: object) -> Carry:
@@ -120,15 +112,11 @@ class WorkList:
             lax.dynamic_slice_in_dim(array, index * plan.round_spans, plan.round_spans)
             for array in (self._start, self._last)
         )
-        ranges = self._ranges(_count(plan.blocks_per_query)[:, None] * plan.block_size, start, last)
+        ranges = _ranges(
+            plan, _count(plan.blocks_per_query)[:, None] * plan.block_size, start, last
+        )
         edges = jnp.broadcast_to(_count(plan.capacity), (plan.round_spans, plan.capacity))
         return Round(plan, index, self._spans, self._cta_ranges, ranges, ranges, edges)
-
-    def _ranges(self, first: jax.Array, start: jax.Array, last: jax.Array) -> jax.Array:
-        """What tokens that see from `start` to `last` see of the blocks that begin at `first`."""
-        low = jnp.maximum(first, jnp.maximum(start, 0)[:, None])
-        high = jnp.minimum(first + (self.plan.block_size - 1), last[:, None])
-        return jnp.where(low <= high, abi.pack_range(low, high - low + 1), abi.NO_RANGE)
 
     def _sort(self, ranges: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Each span's ranges and edges in order of window, those without keys last.
@@ -172,27 +160,48 @@ class WorkList:
         end = used.sum((1, 2), dtype=jnp.int32)[:, None]
         return jnp.concatenate([jnp.minimum(begins, end), end], axis=1)
 
-    def _describe(
-        self, first_slot: jax.Array | int, end_slot: jax.Array | int, list_row: jax.Array
-    ) -> jax.Array:
-        """Each span's record."""
-        plan, span = self.plan, _count(len(list_row))
-        batch, head, chunk = jnp.unravel_index(span, (plan.batch, plan.index_heads, plan.chunks))
-        token = chunk * plan.span_length
-        tokens = jnp.where(
-            span < plan.spans, jnp.minimum(plan.queries - token, plan.span_length), 0
-        )
-        fields = abi.SpanRecord(
-            first_slot=jnp.asarray(first_slot),
-            end_slot=jnp.asarray(end_slot),
-            list_row=list_row,
-            key_limit=seen_keys(self._visibility, plan.keys)[batch],
-            batch=batch,
-            index_head=head,
-            first_token=batch * plan.queries + token,
-            tokens=tokens,
-        )
-        return jnp.stack(jnp.broadcast_arrays(*fields), axis=1).astype(jnp.int32)
+
+def selected_ranges(plan: Plan, blocks: jax.Array, visibility: Visibility) -> jax.Array:
+    """Each selected block's packed range, `[spans, slots, span_length]`."""
+    start, last = _bounds_by_span(plan, visibility)
+    blocks = plan.by_span(blocks, -1)
+    ranges = _ranges(plan, start[:, None] + blocks * plan.block_size, start, last)
+    return jnp.where(blocks >= 0, ranges, abi.NO_RANGE)
+
+
+def span_records(
+    plan: Plan, visibility: Visibility, dense_slots: tuple[jax.Array, jax.Array] | None = None
+) -> jax.Array:
+    """Each span's `SpanRecord`. A dense list gives each span's first slot and end slot."""
+    span = _count(plan.rounds * plan.round_spans)
+    batch, head, chunk = jnp.unravel_index(span, (plan.batch, plan.index_heads, plan.chunks))
+    token = chunk * plan.span_length
+    first_slot, end_slot = dense_slots or (jnp.int32(0), jnp.int32(plan.blocks_per_query))
+    fields = abi.SpanRecord(
+        first_slot=first_slot,
+        end_slot=end_slot,
+        list_row=span if dense_slots is None else span % plan.round_spans,
+        key_limit=seen_keys(visibility, plan.keys)[batch],
+        batch=batch,
+        index_head=head,
+        first_token=batch * plan.queries + token,
+        tokens=jnp.where(span < plan.spans, jnp.minimum(plan.queries - token, plan.span_length), 0),
+    )
+    return jnp.stack(jnp.broadcast_arrays(*fields), axis=1).astype(jnp.int32)
+
+
+def _bounds_by_span(plan: Plan, visibility: Visibility) -> tuple[jax.Array, jax.Array]:
+    """Each token's first and last key, `[spans, span_length]`."""
+    shape = (plan.batch, plan.queries, plan.index_heads)
+    start, position = (jnp.broadcast_to(array[..., None], shape) for array in visibility)
+    return plan.by_span(start, plan.keys), plan.by_span(jnp.minimum(position, plan.keys - 1), -1)
+
+
+def _ranges(plan: Plan, first: jax.Array, start: jax.Array, last: jax.Array) -> jax.Array:
+    """What tokens that see from `start` to `last` see of the blocks that begin at `first`."""
+    low = jnp.maximum(first, jnp.maximum(start, 0)[:, None])
+    high = jnp.minimum(first + (plan.block_size - 1), last[:, None])
+    return jnp.where(low <= high, abi.pack_range(low, high - low + 1), abi.NO_RANGE)
 
 
 def seen_keys(visibility: Visibility, keys: int) -> jax.Array:

@@ -80,7 +80,7 @@ def repeat_while(condition: Callable[[], Boolean]) -> Iterator[None]:
         scf.YieldOp([])
 
 
-def run_time_range(start: Int32 | int, stop: Int32 | int, step: int = 1) -> Iterator[Int32]:
+def run_time_range(start: Int32 | int, stop: Int32 | int, step: Int32 | int = 1) -> Iterator[Int32]:
     """A `range` whose body is traced once."""
     index = Variable(start)
     with repeat_while(lambda: index.value < stop):

@@ -74,6 +74,18 @@ def load(tile: SmemTile) -> list[Int32]:
     return [word for step in range(steps) for word in loader.step(tile, step)]
 
 
+def load_global(
+    rows: Sequence[Global], row_bytes: int, present: Sequence[ptx.Boolean]
+) -> list[Int32]:
+    """A left operand from global memory, given the thread's two rows. An absent row is zero."""
+    own = [row + 4 * (ptx.lane() & 3) // row.itemsize for row in rows]
+    return [
+        (row + offset // row.itemsize).load(Int32, only_if)
+        for offset in range(0, row_bytes, STEP_BYTES // 2)
+        for row, only_if in zip(own, present, strict=True)
+    ]
+
+
 def store(tile: SmemTile, words: Sequence[Int32]) -> None:
     """Writes a 64 x 64 matrix of 16-bit floats."""
     lane = ptx.fresh_lane()

@@ -94,7 +94,7 @@ class Wgmma:
 
 @dataclass(frozen=True)
 class MmaSync:
-    """The warp-wide instruction that Blackwell cta_ranges with Hopper, fed by `ldmatrix`."""
+    """The warp-wide instruction that Blackwell shares with Hopper, fed by `ldmatrix`."""
 
     dtype: str
     keep_apart: bool

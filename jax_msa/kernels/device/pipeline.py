@@ -48,10 +48,14 @@ class Barrier:
         """
         if expected_bytes:
             assert expected_bytes % ptx.WARP == 0
-            text = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;"
-            asm(text, inputs=[self.address, Int32(expected_bytes // ptx.WARP)])
+            self.arrive_expecting(Int32(expected_bytes // ptx.WARP))
         else:
             asm("mbarrier.arrive.shared::cta.b64 _, [$0];", inputs=[self.address])
+
+    def arrive_expecting(self, own_bytes: Int32) -> None:
+        """An arrival by each thread, which adds `own_bytes` to what the phase waits for."""
+        text = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;"
+        asm(text, inputs=[self.address, own_bytes])
 
     def track_thread_copies(self) -> None:
         """Holds the phase open until this thread's own copies have landed."""
@@ -108,6 +112,12 @@ class TensorMap:
         return [[column + panel * width, *reversed(outer)] for panel in range(target.panels)]
 
 
+def copy_contiguous(target: Int32, source: Global, size: Int32, landed: Barrier) -> None:
+    """Has TMA copy `size` bytes, a multiple of 16, to shared memory as they are."""
+    text = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
+    asm(text, inputs=[target, source.address, size, landed.address])
+
+
 def copy_by_thread(target: Int32, source: Global, index: Int32, size: int, stride: int = 1) -> None:
     """Starts the copy of `size` bytes of row `index` to shared memory; zeros if it is negative."""
     address = source.row(cutlass.max(index, 0), stride).address
@@ -157,24 +167,25 @@ def specialize(
     consume: Callable[[Int32], None],
     consumers: int,
     consumer_registers: int,
+    ctas_per_sm: int = 1,
 ) -> None:
     """Ends the set-up. Warpgroup 0 then produces, and the others consume, each given its number.
 
-    The producer keeps the registers that the consumers leave. A lone consumer needs no more.
+    The producer keeps the registers that the consumers leave. Two lone warpgroups need no trade.
     """
     cute.arch.mbarrier_init_fence()
     async_proxy_fence()
     cute.arch.barrier()
-    role, at_launch = ptx.warpgroup(), _REGISTERS // (consumers + 1) // 8 * 8
+    role, at_launch = ptx.warpgroup(), _REGISTERS // ((consumers + 1) * ctas_per_sm) // 8 * 8
 
     def producer() -> None:
-        if consumers > 1:
+        if consumer_registers > at_launch:
             left = at_launch - consumers * (consumer_registers - at_launch)
             cute.arch.setmaxregister_decrease(left)
         produce()
 
     def consumer() -> None:
-        if consumers > 1:
+        if consumer_registers > at_launch:
             cute.arch.setmaxregister_increase(consumer_registers)
         consume(role - 1)
 

@@ -170,7 +170,16 @@ def ballot(condition: Boolean) -> Int32:
 
 def leading_lanes(condition: Boolean) -> Int32:
     """How many lanes, from lane 0 on, meet the condition before one fails it."""
-    return compute("clz.b32", Int32, compute("brev.b32", Int32, ballot(condition) ^ -1))
+    return trailing_zeros(ballot(condition) ^ -1)
+
+
+def trailing_zeros(bits: Int32) -> Int32:
+    """32 if no bit is set."""
+    return compute("clz.b32", Int32, compute("brev.b32", Int32, bits))
+
+
+def count_bits(bits: Int32) -> Int32:
+    return compute("popc.b32", Int32, bits)
 
 
 def across_warp(operation: str, value: Int32) -> Int32:

@@ -50,11 +50,6 @@ class Span:
         """Where a token of the span starts in an array of `[B * T * heads * group]` rows."""
         return ((self._first_token + token) * self._work.heads + self._head) * group
 
-    def row_in_round(self, token: Int32, group: int) -> Int32:
-        """Where it starts in an array of `[round_spans * span_length * parts * group]` rows."""
-        _, index, part = cute.arch.block_idx()
-        return ((index * self._work.span_length + token) * cute.arch.grid_dim()[2] + part) * group
-
 
 def _uniform(place: Global, count: int) -> list[Int32]:
     """Words that the compiler knows to be the same across the warp, and so keeps only once."""

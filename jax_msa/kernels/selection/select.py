@@ -1,26 +1,37 @@
 """Block selection: index scores, their maximum over each block, and a running top-k.
 
-A thread block keeps a run of one head's index queries in registers, and streams the blocks of their
-documents past them.
+A thread block keeps a run of index queries in registers, and streams the blocks of their documents
+past them. Where queries are few, several thread blocks divide those blocks between them, and
+`merge_lists` joins their results.
 """
 
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import cutlass
-from cutlass import Boolean, Float32, Int32, Uint32, cute
+from cutlass import Float32, Int32, Uint32, cute
 
-from jax_msa.kernels.abi import NO_DOCUMENT, ROWS
+from jax_msa.kernels.abi import ROWS
 from jax_msa.kernels.base import DeviceKernel
 from jax_msa.kernels.device import fragments, ptx
-from jax_msa.kernels.device.flow import Registers, Variable, repeat_while, run_time_range, when
-from jax_msa.kernels.device.fragments import STEP_BYTES
-from jax_msa.kernels.device.memory import Global, SharedMemory, SmemTile
+from jax_msa.kernels.device.flow import Registers, Variable, when
+from jax_msa.kernels.device.memory import Global, SharedMemory, SmemTile, async_proxy_fence
 from jax_msa.kernels.device.pipeline import BarrierRing, TensorMap, Turns, specialize
 from jax_msa.kernels.selection.ranking import Ranking, own_peak
+from jax_msa.kernels.selection.rows import NO_DOCUMENT, Problem, Rows
 
-CONSUMERS = 2
-STAGES = 4
+_RESERVED_BYTES = 2048
+"""Of a thread block's shared memory: the driver's part, and the barriers."""
+
+
+class _KeyRing(NamedTuple):
+    blocks: SmemTile
+    filled: BarrierRing
+    released: BarrierRing
+
+    def stage(self, use: Int32) -> SmemTile:
+        return self.blocks.copy(ptx.divide(use, self.filled.stages)[1])
 
 
 @dataclass(frozen=True)
@@ -28,14 +39,30 @@ class Select(DeviceKernel):
     row_bytes: int
     block_size: int
     count: int
-    tokens: int
-    """The queries of a thread block, 256 or 128."""
+    rows: int
+    """The queries of a thread block: 256, 128 or, in decoding, 64."""
     width: int
     """The keys of a product, a block or a part of one. Long lists need the smaller sizes."""
 
     @property
+    def consumers(self) -> int:
+        return min(2, self.rows // ROWS)
+
+    @property
     def threads(self) -> int:
-        return (CONSUMERS + 1) * ptx.WARPGROUP
+        return (self.consumers + 1) * ptx.WARPGROUP
+
+    @property
+    def ctas_per_sm(self) -> int:
+        """In decoding thread blocks are brief, so one's start should overlap another's loads."""
+        fit = self.shared_budget // (2 * self.block_size * self.row_bytes + _RESERVED_BYTES)
+        return min(fit, 2) if self.consumers == 1 else 1
+
+    @property
+    def _consumer_registers(self) -> int:
+        if self.consumers == 1:
+            return 216
+        return 240 if self.count > 32 else 232 if self.rows == 256 else 224
 
     def trace(
         self,
@@ -43,100 +70,97 @@ class Select(DeviceKernel):
         *,
         index_query: Global,
         index_key: TensorMap,
-        starts: Global,
-        lasts: Global,
-        queries: Int32,
+        scores: Global,
+        blocks: Global,
+        **problem: Any,
+    ) -> None:
+        """Takes the fields of `Problem` too. The results are `[B, T, heads, splits, count]`."""
+        room = self.shared_budget // self.ctas_per_sm - _RESERVED_BYTES
+        stages = min(4 if self.consumers == 2 else 8, room // (self.block_size * self.row_bytes))
+        ring = _KeyRing(
+            shared.tile(self.block_size, self.row_bytes, stages),
+            BarrierRing(shared, stages, arrivals=1),
+            BarrierRing(shared, stages, arrivals=4 * self.consumers),
+        )
+        rows = Rows(Problem(**problem), self.rows, self.block_size)
+        specialize(
+            lambda: self._produce(ring, rows, index_key),
+            lambda consumer: self._consume(
+                ring, rows, consumer, index_query, problem["keys"], scores, blocks
+            ),
+            self.consumers,
+            self._consumer_registers,
+            self.ctas_per_sm,
+        )
+
+    def _produce(self, ring: _KeyRing, rows: Rows, index_key: TensorMap) -> None:
+        with when(ptx.warp() == 0):
+            key_head, uses = rows.key_head, Variable(0)
+            for start, candidates in rows.documents():
+                for block in candidates:
+                    stage, filled = ring.stage(uses.value), ring.filled[uses.value]
+                    ring.released.wait_for_reuse(uses.value)
+                    filled.arrive(stage.size)
+                    with when(ptx.lane() == 0):
+                        corner = [rows.batch, start + block * self.block_size, key_head, Int32(0)]
+                        index_key.copy_tile(stage, corner, filled)
+                    uses.value += 1
+
+    def _consume(
+        self,
+        ring: _KeyRing,
+        rows: Rows,
+        consumer: Int32,
+        index_query: Global,
         keys: Int32,
-        heads: Int32,
-        heads_per_key: Int32,
-        init_blocks: Int32,
         scores: Global,
         blocks: Global,
     ) -> None:
-        """`starts` and `lasts` give each query's document and last candidate, in whole runs."""
-        ring = shared.tile(self.block_size, self.row_bytes, STAGES)
-        filled = BarrierRing(shared, STAGES, arrivals=1)
-        released = BarrierRing(shared, STAGES, arrivals=4 * CONSUMERS)
-        channels, bands = self.row_bytes // index_key.itemsize, self.tokens // (CONSUMERS * ROWS)
+        bands = self.rows // (self.consumers * ROWS)
 
-        # Later queries have more to do, so they go first.
-        rest, head = ptx.divide(cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0], heads)
-        batch, run = ptx.divide(rest, ptx.divide(queries + (self.tokens - 1), self.tokens)[0])
+        def row(band: Int32 | int, half: Int32 | int) -> Int32:
+            return (consumer * bands + band) * ROWS + fragments.own_row(half)
 
-        def read(array: Global, place: Int32, only_if: Boolean | bool = True) -> Int32:
-            return (array.row(rest, self.tokens) + place).load(Int32, only_if, -1)
-
-        def read_all(array: Global) -> list[Int32]:
+        def ranked_row() -> Int32:
+            """The one of its quad's rows whose list this lane keeps."""
             lane = ptx.fresh_lane()
-            return [read(array, lane + first) for first in range(0, self.tokens, ptx.WARP)]
+            return row((lane >> 1) & (bands - 1), lane & 1)
 
-        def documents() -> Iterator[tuple[Int32, Iterator[Int32]]]:
-            for start, last in _documents(lambda: read_all(starts), lambda: read_all(lasts)):
-                first = cutlass.max(init_blocks, -start >> (self.block_size.bit_length() - 1))
-                yield start, run_time_range(first, last + 1)
+        operands = []
+        for band in range(bands):
+            places, present = zip(*(rows.locate(row(band, half)) for half in (0, 1)), strict=True)
+            sources = [index_query.row(i, self.row_bytes // index_query.itemsize) for i in places]
+            operands.append(fragments.load_global(sources, self.row_bytes, present))
+        ranking, uses = Ranking(self.count), Variable(0)
+        turns = Turns(consumer) if self.consumers == 2 else None
+        peaks, scored, last = Registers(Float32, 2 * bands, 0.0), Variable(0), Variable(0)
 
-        def row(place: Int32) -> Int32:
-            token = cutlass.min(run * self.tokens + place, queries - 1)
-            return (batch * queries + token) * heads + head
+        def rank() -> None:
+            score = ptx.maximum(own_peak(list(peaks)), ptx.LEAST_FINITE)
+            ranking.offer(ptx.where(scored.value <= last.value, score, -ptx.INFINITY), scored.value)
 
-        def produce() -> None:
-            with when(ptx.warp() == 0):
-                column, used = ptx.divide(head, heads_per_key)[0] * channels, Variable(0)
-                for start, candidates in documents():
-                    for block in candidates:
-                        stage, landed = ring.copy(used.value & (STAGES - 1)), filled[used.value]
-                        released.wait_for_reuse(used.value)
-                        landed.arrive(stage.size)
-                        with when(ptx.lane() == 0):
-                            corner = [batch, start + block * self.block_size, column]
-                            index_key.copy_tile(stage, corner, landed)
-                        used.value += 1
-
-        def consume(consumer: Int32) -> None:
-            def place(band: Int32 | int, half: Int32 | int) -> Int32:
-                return (consumer * bands + band) * ROWS + fragments.own_row(half)
-
-            def own_place() -> Int32:
-                lane = ptx.fresh_lane()
-                return place((lane >> 1) & (bands - 1), lane & 1)
-
-            operands = [
-                self._load_queries([index_query.row(row(place(band, h)), channels) for h in (0, 1)])
-                for band in range(bands)
-            ]
-            ranking, turns, used = Ranking(self.count), Turns(consumer), Variable(0)
-            peaks, scored, last = Registers(Float32, 2 * bands, 0.0), Variable(0), Variable(0)
-
-            def rank() -> None:
-                score = ptx.maximum(own_peak(list(peaks)), ptx.LEAST_FINITE)
-                wanted = scored.value <= last.value
-                ranking.offer(ptx.where(wanted, score, -ptx.INFINITY), scored.value)
-
-            for start, candidates in documents():
-                mine = read(starts, own_place()) == start
-                last.value = read(lasts, own_place(), mine)
-                scored.value = NO_DOCUMENT
-                for block in candidates:
-                    filled[used.value].wait()
-                    stage, first = (
-                        ring.copy(used.value & (STAGES - 1)),
-                        start + block * self.block_size,
-                    )
-                    peaks.assign(self._score(operands, stage, first, keys, turns, meanwhile=rank))
-                    released[used.value].arrive()
-                    scored.value = block
-                    used.value += 1
-                rank()
+        for start, candidates in rows.documents():
+            own_start, own_last = rows.candidates(ranked_row())
+            last.value, scored.value = ptx.where(own_start == start, own_last, -1), NO_DOCUMENT
+            for block in candidates:
+                ring.filled[uses.value].wait()
+                stage, first = ring.stage(uses.value), start + block * self.block_size
+                peaks.assign(self._score(operands, stage, first, keys, turns, meanwhile=rank))
+                if self.instruction != "wgmma":
+                    async_proxy_fence()
+                ring.released[uses.value].arrive()
+                scored.value = block
+                uses.value += 1
+            rank()
+        if turns:
             turns.close()
 
-            own = own_place()
-            writes = (run * self.tokens + own < queries) & ((ptx.lane() & 3) < 2 * bands)
-            for array, values in ((scores, ranking.scores), (blocks, ranking.blocks)):
-                for index, value in enumerate(values):
-                    (array.row(row(own), self.count) + index).store([value], writes)
-
-        registers = 240 if self.count > 32 else 232 if bands == 2 else 224
-        specialize(produce, consume, CONSUMERS, registers)
+        place, present = rows.locate(ranked_row())
+        writes = present & ((ptx.lane() & 3) < 2 * bands)
+        own_list = place * cute.arch.grid_dim()[1] + cute.arch.block_idx()[1]
+        for array, values in ((scores, ranking.scores), (blocks, ranking.blocks)):
+            for index, value in enumerate(values):
+                (array.row(own_list, self.count) + index).store([value], writes)
 
     def _score(
         self,
@@ -144,14 +168,14 @@ class Select(DeviceKernel):
         block: SmemTile,
         first_key: Int32,
         keys: Int32,
-        turns: Turns,
+        turns: Turns | None,
         meanwhile: Callable[[], None],
     ) -> list[Float32]:
         """The peak of each of the thread's rows over its columns of a block."""
         peaks: dict[tuple[int, int], Float32] = {}
         for band, operand in enumerate(operands):
             for part in range(self.block_size // self.width):
-                with turns.turn():
+                with turns.turn() if turns else contextlib.nullcontext():
                     products = self.matrix.start(operand, block.band(part, self.width).T)
                 if not peaks:
                     meanwhile()
@@ -165,34 +189,9 @@ class Select(DeviceKernel):
                     peaks[band, half] = ptx.reduce(ptx.maximum, values + earlier)
         return list(peaks.values())
 
-    def _load_queries(self, rows: list[Global]) -> list[Int32]:
-        """The thread's words of a left operand, given its two rows."""
-        return [
-            (row + (offset + 4 * (ptx.lane() & 3)) // row.itemsize).load(Int32)
-            for offset in range(0, self.row_bytes, STEP_BYTES // 2)
-            for row in rows
-        ]
-
     def _hide_absent_keys(self, products: Registers, first: Int32, keys: Int32) -> None:
         """A block may reach past either end of a shard's keys."""
         with when((first < 0) | (first + self.width > keys)):
             for index, product in enumerate(products):
                 present = Uint32(first + fragments.own_column(index)) < Uint32(keys)
                 products[index] = ptx.where(present, product, -ptx.INFINITY)
-
-
-def _documents(
-    starts: Callable[[], list[Int32]], lasts: Callable[[], list[Int32]]
-) -> Iterator[tuple[Int32, Int32]]:
-    """The start of each of a run's documents that has candidates, and its last candidate."""
-    start = Variable(-NO_DOCUMENT)
-
-    def find_next() -> Boolean:
-        later = [ptx.where(other > start.value, other, NO_DOCUMENT) for other in starts()]
-        start.value = ptx.across_warp("min", ptx.reduce(cutlass.min, later))
-        return start.value != NO_DOCUMENT
-
-    with repeat_while(find_next):
-        pairs = zip(starts(), lasts(), strict=True)
-        own = [ptx.where(other == start.value, last, -1) for other, last in pairs]
-        yield start.value, ptx.across_warp("max", ptx.reduce(cutlass.max, own))

@@ -1,0 +1,60 @@
+"""Attention for a few queries: a thread block for each selected block, and no work list."""
+
+import jax
+import jax.numpy as jnp
+
+from jax_msa.cuda.key_major.branch import LOG2_E, key_windows
+from jax_msa.cuda.runtime.kernel import Fresh, Kernel
+from jax_msa.kernels.abi import COMBINE_CHANNELS, DECODE_COMBINE_THREADS
+from jax_msa.primitives import Visibility
+
+MOST_QUERIES = 16
+"""With more in a batch row, loading a block once for all that selected it pays for a work list."""
+MOST_PARTIAL_BYTES = 256 << 20
+"""These kernels hold every partial output at once."""
+
+
+def serves(query: jax.Array, blocks: jax.Array) -> bool:
+    return query.shape[1] <= MOST_QUERIES and query.nbytes * blocks.shape[-1] <= MOST_PARTIAL_BYTES
+
+
+def attend(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    blocks: jax.Array,
+    visibility: Visibility,
+    block_size: int,
+    scale: float,
+) -> tuple[jax.Array, jax.Array]:
+    batch, queries, query_heads, size = query.shape
+    _, keys, key_heads, _ = key.shape
+    _, _, index_heads, slots = blocks.shape
+    heads, rows = max(index_heads, key_heads), batch * queries * query_heads
+    partials = Kernel("decode", query.dtype, {"head_size": size, "block_size": block_size})(
+        (batch * queries * heads, slots, 1),
+        query=query,
+        key=key_windows(key, block_size),
+        value=key_windows(value, block_size),
+        blocks=blocks,
+        start=visibility.start,
+        position=visibility.position,
+        queries=queries,
+        keys=keys,
+        heads=heads,
+        heads_per_key=heads // key_heads,
+        parts=heads // index_heads,
+        group=query_heads // heads,
+        scale=scale * LOG2_E,
+        partials=Fresh((rows, slots, size), query.dtype),
+        partial_lse=Fresh((rows, slots), jnp.float32),
+    )
+    results = Kernel("decode_combine", query.dtype, {"head_size": size})(
+        (-(-rows * size // (COMBINE_CHANNELS * DECODE_COMBINE_THREADS)), 1, 1),
+        **partials,
+        rows=rows,
+        slots=slots,
+        out=Fresh(query.shape, query.dtype),
+        lse=Fresh(query.shape[:3], jnp.float32),
+    )
+    return results["out"], results["lse"]

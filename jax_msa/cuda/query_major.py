@@ -1,0 +1,187 @@
+"""Attention a tile of queries at a time: alone in warm-up, otherwise after the key-major kernel.
+
+`split` gives each tile the blocks that many of its tokens selected. The key-major kernel turns the
+other edges into partial outputs, which the query-major kernel folds into its own result.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_msa.cuda import support
+from jax_msa.cuda.key_major.branch import FORWARD_EDGES, LOG2_E, Branch, key_windows
+from jax_msa.cuda.key_major.plan import Plan, pad
+from jax_msa.cuda.key_major.work_list import Round, WorkList, seen_keys, span_records
+from jax_msa.cuda.runtime.kernel import Argument, Fresh, InPlace, Kernel, Tiled
+from jax_msa.kernels import abi
+from jax_msa.primitives import Visibility
+
+SHARED_FRACTION = 0.45
+"""A tile computes a window for all its rows, which pays if this fraction of them selected it."""
+
+
+def attend_sparsely(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    blocks: jax.Array,
+    visibility: Visibility,
+    block_size: int,
+    scale: float,
+) -> tuple[jax.Array, jax.Array]:
+    plan = Plan.make(query, key.shape[1], *blocks.shape[2:], block_size, FORWARD_EDGES)
+    main = Branch(plan, query, key)
+    last = jnp.minimum(visibility.position, plan.keys - 1)
+    split = _split(main, blocks, visibility, last)
+    round_tiles = len(split["tiles"]) // plan.rounds
+
+    def run(work: Round, so_far: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        partials = main.stream(
+            "forward",
+            work,
+            query=main.rows(query),
+            key=main.windows(key),
+            value=main.windows(value),
+            scale=scale * LOG2_E,
+            partials=main.partials(),
+            partial_lse=Fresh(main.per_edge(main.group), jnp.float32),
+        )
+        results = _attend_tiles(
+            (query, key, value),
+            scale,
+            window=block_size,
+            group=main.group,
+            parts=main.parts,
+            round_tiles=round_tiles,
+            start=visibility.start,
+            last=last,
+            tiles=split["tiles"],
+            round=work.index,
+            out=InPlace(so_far[0]),
+            shared_windows=split["shared_windows"],
+            partial_counts=split["partial_counts"],
+            most_windows=split["shared_windows"].shape[1],
+            span_length=plan.span_length,
+            capacity=plan.capacity,
+            **partials,
+        )
+        lse = _rows_by_token(results["lse"], main.group, plan.round_spans)[:, : plan.span_length]
+        return results["out"], lax.dynamic_update_index_in_dim(so_far[1], lse, work.index, 0)
+
+    lse_shape = plan.rounds, plan.round_spans, plan.span_length, main.parts * main.group
+    # The output is flat, since an array updated in place may not be shaped like another operand.
+    initial = lax.empty((query.size,), query.dtype), jnp.zeros(lse_shape, jnp.float32)
+    out, lse = WorkList(plan, split["ranges"], visibility).fold(run, initial, query, key, value)
+    return out.reshape(query.shape), plan.by_token(lse).reshape(query.shape[:3])
+
+
+def attend_densely(
+    query: jax.Array, key: jax.Array, value: jax.Array, visibility: Visibility, scale: float
+) -> tuple[jax.Array, jax.Array]:
+    batch, queries, heads, _ = query.shape
+    keys, tokens = key.shape[1], jnp.arange(0, queries, abi.TILE_ROWS, dtype=jnp.int32)
+    start, last = lax.optimization_barrier(  # Too large for XLA to fold.
+        (jnp.clip(visibility.start, 0, keys), jnp.clip(visibility.position, -1, keys - 1))
+    )
+
+    def by_tile(array: jax.Array, fill: int) -> jax.Array:
+        return pad(array, 1, len(tokens) * abi.TILE_ROWS, fill).reshape(batch, len(tokens), -1)
+
+    origin = by_tile(start, keys).min(2) & -abi.DENSE_WINDOW
+    record = abi.TileRecord(
+        batch=jnp.arange(batch, dtype=jnp.int32)[:, None],
+        token=tokens[None],
+        tokens=jnp.minimum(queries - tokens, abi.TILE_ROWS)[None],
+        index_head=jnp.int32(0),
+        key_limit=seen_keys(visibility, keys)[:, None],
+        origin=origin,
+        windows=jnp.maximum((by_tile(last, -1).max(2) - origin) // abi.DENSE_WINDOW + 1, 0),
+        slots=jnp.int32(0),
+    )
+    results = _attend_tiles(
+        (query, key, value),
+        scale,
+        window=abi.DENSE_WINDOW,
+        group=1,
+        parts=heads,
+        round_tiles=origin.size,
+        start=start,
+        last=last,
+        tiles=jnp.stack(jnp.broadcast_arrays(*record), axis=-1),
+        round=jnp.int32(0),
+        out=Fresh(query.shape, query.dtype),
+    )
+    return results["out"], _rows_by_token(results["lse"], 1, batch)[:, :queries]
+
+
+def _split(
+    main: Branch, blocks: jax.Array, visibility: Visibility, last: jax.Array
+) -> dict[str, jax.Array]:
+    """The arrays that `abi.TileRecord` describes."""
+    plan, tokens = main.plan, abi.tile_tokens(main.group)
+    spans, slots = plan.rounds * plan.round_spans, plan.blocks_per_query
+    tiles = spans * -(-plan.span_length // tokens)
+    least_tokens = math.ceil(SHARED_FRACTION * tokens)
+    most_windows = tokens * slots // least_tokens
+    options = {"block_size": plan.block_size, "group": main.group}
+    return Kernel("split", main.query.dtype, options)(
+        (-(-tiles // abi.SPLIT_WARPS), 1, 1),
+        blocks=blocks,
+        start=visibility.start,
+        last=last,
+        spans=span_records(plan, visibility),
+        tile_count=tiles,
+        queries=plan.queries,
+        index_heads=plan.index_heads,
+        blocks_per_query=slots,
+        span_length=plan.span_length,
+        round_spans=plan.round_spans,
+        parts=main.parts,
+        least_tokens=least_tokens,
+        most_windows=most_windows,
+        tiles=Fresh((tiles, len(abi.TileRecord._fields)), jnp.int32),
+        shared_windows=Fresh((tiles, most_windows, abi.shared_window_words(main.group)), jnp.int32),
+        partial_counts=Fresh((tiles, tokens), jnp.int32),
+        ranges=Fresh((spans, slots, plan.span_length), jnp.int32),
+    )
+
+
+def _attend_tiles(
+    operands: tuple[jax.Array, jax.Array, jax.Array],
+    scale: float,
+    *,
+    window: int,
+    group: int,
+    parts: int,
+    round_tiles: int,
+    **arguments: Argument,
+) -> dict[str, jax.Array]:
+    """Launches the query-major kernel on one round's tiles."""
+    query, key, value = operands
+    _, queries, query_heads, size = query.shape
+    heads = query_heads // group
+    options = {"head_size": size, "window": window, "group": group}
+    return Kernel("query_major", query.dtype, options)(
+        (min(round_tiles * parts, support.multiprocessors()), 1, 1),
+        query=Tiled(query, query.shape, (1, abi.tile_tokens(group), group)),
+        key=key_windows(key, window),
+        value=key_windows(value, window),
+        round_tiles=round_tiles,
+        queries=queries,
+        heads=heads,
+        heads_per_key=heads // key.shape[2],
+        parts=parts,
+        scale=scale * LOG2_E,
+        lse=Fresh((round_tiles, parts, abi.TILE_ROWS), jnp.float32),
+        **arguments,
+    )
+
+
+def _rows_by_token(rows: jax.Array, group: int, runs: int) -> jax.Array:
+    """`[tiles, parts, TILE_ROWS]` as `[runs, tokens, parts * group]`, for equal runs of tiles."""
+    tiles, parts, _ = rows.shape
+    tokens = abi.tile_tokens(group)
+    rows = rows[..., : tokens * group].reshape(tiles, parts, tokens, group)
+    return rows.swapaxes(1, 2).reshape(runs, -1, parts * group)

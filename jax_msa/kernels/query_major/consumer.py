@@ -1,0 +1,122 @@
+"""A warpgroup that computes attention for 64 of a tile's rows, under an online softmax."""
+
+import math
+
+from cutlass import Boolean, Float32, Int32, Uint32
+
+from jax_msa.kernels.abi import ROWS
+from jax_msa.kernels.base import DeviceKernel
+from jax_msa.kernels.device import fragments, ptx
+from jax_msa.kernels.device.flow import Registers, Variable, run_time_range, when
+from jax_msa.kernels.device.memory import Global, async_proxy_fence, load_shared
+from jax_msa.kernels.device.pipeline import Turns
+from jax_msa.kernels.query_major.online_softmax import OnlineSoftmax
+from jax_msa.kernels.query_major.ring import KeyBounds, Ring, Stage, TileHeader
+
+
+class Consumer:
+    def __init__(
+        self,
+        kernel: DeviceKernel,
+        ring: Ring,
+        number: Int32,
+        scale: Float32,
+        *,
+        head_size: int,
+        window: int,
+        group: int,
+    ):
+        self._kernel, self._ring, self._number, self._scale = kernel, ring, number, scale
+        self._head_size, self._window, self._group = head_size, window, group
+        self._uses, self._turns = Variable(0), Turns(number)
+
+    def attend_tile(self, out: Global, lse: Global, token_rows: Int32, *, sparse: bool) -> None:
+        """`lse` has a place for each of the tile's rows. A token has `token_rows` rows of `out`."""
+        stage = self._ring.receive(self._uses)
+        header = TileHeader(*load_shared(stage.metadata, Int32, 4))
+        queries = fragments.load(stage.buffer.band(self._number, ROWS))
+        self._release(stage, read_by_threads=True)
+
+        softmax = OnlineSoftmax(self._head_size, self._scale)
+        if sparse:
+            for _ in run_time_range(0, header.slots):
+                self._add_partials(softmax)
+        with when(header.windows > 0):
+            self._add_windows(softmax, queries, header.windows)
+
+        for row, (values, log_total) in zip(self._rows(), softmax.results(), strict=True):
+            token, head = ptx.divide(row, self._group)
+            target = out.row(header.first_row + token * token_rows + head, self._head_size)
+            fragments.store_row(target, ptx.pack(self._kernel.dtype, values), token < header.tokens)
+            (lse + row).store([log_total * math.log(2)], (ptx.lane() & 3) == 0)
+
+    def close(self) -> None:
+        self._turns.close()
+
+    def _rows(self) -> list[Int32]:
+        """The thread's two rows of the tile."""
+        return [self._number * ROWS + fragments.own_row(half) for half in range(2)]
+
+    def _add_partials(self, softmax: OnlineSoftmax) -> None:
+        """Folds in one slot of the key-major kernel's results."""
+        stage = self._ring.receive(self._uses)
+        logs = [load_shared(stage.metadata + 4 * row, Float32)[0] for row in self._rows()]
+        for half, (row, log_total) in enumerate(zip(self._rows(), logs, strict=True)):
+            with when(log_total != -ptx.INFINITY):
+                own = stage.buffer.address + row * (2 * self._head_size) + 16 * (ptx.lane() & 3)
+                offsets = range(0, 2 * self._head_size, 64)
+                words = [word for offset in offsets for word in load_shared(own + offset, Int32, 4)]
+                softmax.add_mean(half, ptx.unpack(self._kernel.dtype, words), log_total)
+        self._release(stage, read_by_threads=True)
+
+    def _add_windows(self, softmax: OnlineSoftmax, queries: list[Int32], windows: Int32) -> None:
+        """Each window's softmax runs while the tensor cores add the values of the one before."""
+        matrix, ring, dtype = self._kernel.matrix, self._ring, self._kernel.dtype
+        weights = Registers(Int32, self._window // 4)
+
+        keys = ring.receive(self._uses)
+        with self._turns.turn():
+            scores = matrix.start(queries, keys.buffer.band(0, self._window).T)
+        weights.assign(ptx.pack(dtype, self._weigh(softmax, scores, keys, pending=0)))
+        softmax.rescale()
+
+        for _ in run_time_range(1, windows):
+            values, keys = ring.receive(self._uses), ring.receive(self._uses)
+            with self._turns.turn():
+                scores = matrix.start(queries, keys.buffer.band(0, self._window).T)
+                matrix.start(list(weights), values.buffer.band(0, self._window), into=softmax.sums)
+            powers = ptx.scheduling_fence(self._weigh(softmax, scores, keys, pending=1))
+            matrix.finish(softmax.sums)
+            self._release(values)
+            softmax.rescale()
+            weights.assign(ptx.pack(dtype, powers))
+
+        values = ring.receive(self._uses)
+        matrix.start(list(weights), values.buffer.band(0, self._window), into=softmax.sums)
+        matrix.finish(softmax.sums)
+        self._release(values)
+
+    def _weigh(
+        self, softmax: OnlineSoftmax, scores: Registers, keys: Stage, *, pending: int
+    ) -> list[Float32]:
+        """Waits for a window's scores, releases its keys, and returns its weights."""
+        words = [load_shared(keys.metadata + 4 * row, Int32)[0] for row in self._rows()]
+        bounds = [KeyBounds.unpack(word) for word in words]
+        self._kernel.matrix.finish(scores, pending=pending)
+        self._release(keys)
+
+        # A row that sees none of the window is hidden whole, which costs far less than a mask.
+        needs_mask = Boolean(False)
+        for each in bounds:
+            needs_mask |= (each.length > 0) & (each.length < self._window)
+        with when(ptx.ballot(needs_mask) != 0):
+            for index, score in enumerate(scores):
+                first, length = bounds[fragments.half_of(index)]
+                inside = Uint32(fragments.own_column(index) - first) < Uint32(length)
+                scores[index] = ptx.where(inside, score, -ptx.INFINITY)
+        return softmax.weigh(scores, [each.length > 0 for each in bounds])
+
+    def _release(self, stage: Stage, *, read_by_threads: bool = False) -> None:
+        if read_by_threads or self._kernel.instruction != "wgmma":
+            async_proxy_fence()
+        stage.released.arrive_each()
