@@ -1,4 +1,4 @@
-"""The four primitives that each implementation offers, and the values that they exchange.
+"""The primitives that each implementation offers, and the values that they exchange.
 
 `jax_msa.xla` and `jax_msa.cuda` are modules that satisfy `Primitives`. Argument checks,
 differentiation, sharding and context parallelism are written once, above them.
@@ -114,6 +114,18 @@ class Primitives(Protocol):
     ) -> tuple[jax.Array, jax.Array]:
         """The output in the query's dtype and the float32 LSE; 0 and -inf for a row with no key."""
 
+    def index_lse(
+        self,
+        index_query: jax.Array,
+        index_key: jax.Array,
+        blocks: jax.Array | None,
+        visibility: Visibility,
+        *,
+        block_size: int,
+        index_scale: float,
+    ) -> jax.Array:
+        """`LossTerms.lse` alone: all that the loss's gradient needs, and it takes no teacher."""
+
     def loss_terms(
         self,
         query: jax.Array,
@@ -145,4 +157,4 @@ class Primitives(Protocol):
         index_scale: float,
         deterministic: bool,
     ) -> Gradients:
-        """The share of each gradient that comes from the keys at hand."""
+        """The part of each gradient that comes from the keys at hand."""

@@ -1,7 +1,8 @@
 """The one `custom_vjp`: attention and the index loss over blocks that are already chosen.
 
 It works with symbolic zeros, so a result that the program does not use costs nothing: its forward
-primitive is dead code, and the backward is not asked for its branch.
+primitive is dead code, and the backward is not asked for its branch. The backward does not need the
+loss's value, so that is dead code too in a step that only differentiates it.
 """
 
 import functools
@@ -61,51 +62,67 @@ def attention(
     settings: Settings, inputs: Inputs, blocks: jax.Array | None, visibility: Visibility
 ) -> Outputs:
     """Attention over `blocks`, or over all visible keys if that is None."""
-    return _evaluate(settings, inputs, blocks, visibility)[0]
+    return _evaluate(settings, inputs, blocks, visibility)
+
+
+def divergence(
+    settings: Settings,
+    inputs: Inputs,
+    lse: jax.Array,
+    blocks: jax.Array | None,
+    visibility: Visibility,
+) -> jax.Array:
+    """Each index head's KL divergence, `[B, T, Hi]`. This is the value alone, with no gradient."""
+    assert inputs.index_query is not None
+    assert inputs.index_key is not None
+    cross, mass, index_lse = settings.primitives.loss_terms(
+        inputs.query,
+        inputs.key,
+        lse,
+        inputs.index_query,
+        inputs.index_key,
+        blocks,
+        visibility,
+        block_size=settings.block_size,
+        scale=settings.scale,
+        index_scale=settings.index_scale,
+    )
+    return jnp.where(index_lse == -jnp.inf, 0, cross + mass * index_lse + (1 - mass))
 
 
 def _evaluate(
     settings: Settings, inputs: Inputs, blocks: jax.Array | None, visibility: Visibility
-) -> tuple[Outputs, jax.Array | None]:
-    """The results, and the LSE of the index scores."""
-    primitives, block_size, scale, index_scale, _ = settings
-    query, key, value, index_query, index_key = inputs
-    out, lse = primitives.attend(
-        query, key, value, blocks, visibility, block_size=block_size, scale=scale
+) -> Outputs:
+    query, key, value, *_ = inputs
+    out, lse = settings.primitives.attend(
+        query, key, value, blocks, visibility, block_size=settings.block_size, scale=settings.scale
     )
     out, lse = checkpoint_name(out, CONTEXT), checkpoint_name(lse, CONTEXT)
-    if index_query is None or index_key is None:
-        return Outputs(out, lse, None), None
-    cross, mass, index_lse = primitives.loss_terms(
-        query,
-        key,
-        lse,
-        index_query,
-        index_key,
-        blocks,
-        visibility,
-        block_size=block_size,
-        scale=scale,
-        index_scale=index_scale,
-    )
-    divergence = jnp.where(index_lse == -jnp.inf, 0, cross + mass * index_lse + (1 - mass))
-    divergence = checkpoint_name(divergence, CONTEXT)
-    return Outputs(out, lse, divergence), checkpoint_name(index_lse, CONTEXT)
+    if inputs.index_query is None:
+        return Outputs(out, lse, None)
+    loss = divergence(settings, inputs, lse, blocks, visibility)
+    return Outputs(out, lse, checkpoint_name(loss, CONTEXT))
 
 
 @usual_promotion()
 def _forward(settings: Settings, *primals: Any) -> tuple[Outputs, Residuals]:
     inputs, blocks, visibility = custom_vjp_primal_tree_values(primals)
-    outputs, index_lse = _evaluate(settings, inputs, blocks, visibility)
+    outputs = _evaluate(settings, inputs, blocks, visibility)
     perturbed = [primal is not None and primal.perturbed for primal in primals[0]]
-    return outputs, Residuals(
-        inputs,
-        blocks,
-        visibility,
-        outputs.lse,
-        outputs.out if any(perturbed[:3]) else None,
-        index_lse if any(perturbed[3:]) else None,
-    )
+    index_lse = None
+    if any(perturbed[3:]):
+        # `loss_terms` has this too, but saving that one would keep the teacher's pass alive.
+        index_lse = settings.primitives.index_lse(
+            inputs.index_query,
+            inputs.index_key,
+            blocks,
+            visibility,
+            block_size=settings.block_size,
+            index_scale=settings.index_scale,
+        )
+        index_lse = checkpoint_name(index_lse, CONTEXT)
+    out = outputs.out if any(perturbed[:3]) else None
+    return outputs, Residuals(inputs, blocks, visibility, outputs.lse, out, index_lse)
 
 
 @usual_promotion()

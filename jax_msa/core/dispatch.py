@@ -38,6 +38,9 @@ class Backend:
     def attend(self, *arrays: Any, **static: Any) -> tuple[jax.Array, jax.Array]:
         return self._call("attend", lambda each: each.attend, arrays, static)
 
+    def index_lse(self, *arrays: Any, **static: Any) -> jax.Array:
+        return self._call("index_lse", lambda each: each.index_lse, arrays, static)
+
     def loss_terms(self, *arrays: Any, **static: Any) -> LossTerms:
         return self._call("loss_terms", lambda each: each.loss_terms, arrays, static)
 

@@ -103,6 +103,34 @@ def loss_terms(
     return LossTerms(*(term.astype(jnp.float32) for term in (cross, mass, peak + jnp.log(total))))
 
 
+def index_lse(
+    index_query: jax.Array,
+    index_key: jax.Array,
+    blocks: jax.Array | None,
+    visibility: Visibility,
+    *,
+    block_size: int,
+    index_scale: float,
+) -> jax.Array:
+    """See `Primitives.index_lse`."""
+
+    def step(softmax: Softmax, tile: Tile) -> Softmax:
+        q, k = read(index_query, tile.queries), read(index_key, tile.keys)
+        return _extend(softmax, tile, _index_scores(q, k, tile, index_scale))[0]
+
+    empty = _empty_softmax(index_query.shape[:-1], wide_dtype(index_query))
+    peak, total = for_each_tile(
+        step,
+        varying_like(empty, index_query, index_key),
+        blocks,
+        visibility,
+        lanes=index_query.shape[2],
+        key_count=index_key.shape[1],
+        block_size=block_size,
+    )
+    return (peak + jnp.log(total)).astype(jnp.float32)
+
+
 def gradients(
     query: jax.Array,
     key: jax.Array,

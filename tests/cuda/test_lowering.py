@@ -21,10 +21,12 @@ from tests.support.programs import (
     context_parallel,
     equations,
     forward,
+    gradient_step,
     jit,
     make_mesh,
     place,
     problem,
+    scanned_layers,
     specs_of,
     step,
 )
@@ -85,6 +87,17 @@ def test_policies_decide_what_is_launched_twice(policy, selections, forwards):
     squared = jax.checkpoint(lambda case: jax.tree.map(jnp.square, function(case)), policy=policy)
     counts = launches(lower(step(squared)))
     assert (counts["top_blocks"], counts["attend"]) == (selections, forwards)
+
+
+@pytest.mark.parametrize("remat", ["none", "everything", "save_selection", "save_context"])
+def test_a_step_that_only_differentiates_the_loss_launches_no_teacher(remat):
+    function = forward(implementation="cuda")
+    if remat != "none":
+        function = scanned_layers(function, getattr(jax_msa, remat, None))
+    text = lower(gradient_step(function))
+    assert not re.search("msa_(teacher|student)", text)
+    assert launches(text)["index_lse"] == 1
+    assert "msa_index_backward" in text
 
 
 def test_vmap_launches_each_kernel_once_for_all_rows():

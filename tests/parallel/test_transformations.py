@@ -12,7 +12,16 @@ import pytest
 
 import jax_msa
 from tests.support import ROOT
-from tests.support.programs import assert_same, count_calls, forward, problem, problem_for, step
+from tests.support.programs import (
+    assert_same,
+    count_calls,
+    forward,
+    gradient_step,
+    problem,
+    problem_for,
+    scanned_layers,
+    step,
+)
 
 
 @functools.cache
@@ -55,7 +64,7 @@ POLICIES = [
     pytest.param(jax_msa.save_selection, {"attend": 2, "loss_terms": 2}, id="selection"),
     pytest.param(jax_msa.save_context, {}, id="context"),
 ]
-ONCE = {"top_blocks": 1, "attend": 1, "loss_terms": 1, "gradients": 1}
+ONCE = {"top_blocks": 1, "attend": 1, "index_lse": 1, "loss_terms": 1, "gradients": 1}
 
 
 @pytest.mark.parametrize(("policy", "repeated"), POLICIES)
@@ -64,6 +73,15 @@ def test_policies_decide_what_runs_twice(implementation, policy, repeated):
     function = forward(implementation=implementation)
     squared = jax.checkpoint(lambda case: jax.tree.map(jnp.square, function(case)), policy=policy)
     assert count_calls(step(squared), problem_for(implementation)) == ONCE | repeated
+
+
+@pytest.mark.parametrize("remat", ["none", "everything", "save_selection", "save_context"])
+def test_a_step_that_only_differentiates_the_loss_does_not_compute_it(implementation, remat):
+    function = forward(implementation=implementation)
+    if remat != "none":
+        function = scanned_layers(function, getattr(jax_msa, remat, None))
+    calls = count_calls(gradient_step(function), problem_for(implementation))
+    assert (calls["loss_terms"], calls["index_lse"], calls["gradients"]) == (0, 1, 1)
 
 
 def test_an_unused_loss_costs_nothing(implementation):

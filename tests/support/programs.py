@@ -1,6 +1,7 @@
 """A small training step, and ways to look inside its program, for the tests of JAX's machinery."""
 
 import collections
+import functools
 import math
 import re
 
@@ -18,6 +19,7 @@ TINY = Configuration("tiny", jnp.float32, 8, 4, 10, 8, 4, 4, 1, 4, 1, 1)
 KERNELS = {
     "msa_select": "top_blocks",
     "msa_forward": "attend",
+    "msa_index_lse": "index_lse",
     "msa_student": "loss_terms",
     "msa_backward": "gradients",
 }
@@ -57,6 +59,26 @@ def step(function):
         inputs = present({name: getattr(case, name) for name in (*cases.OPERANDS, "sinks")})
         _, pullback, results = jax.vjp(split, inputs, has_aux=True)
         return results | {f"d_{name}": x for name, x in pullback(cotangents)[0].items()}
+
+    return run
+
+
+def gradient_step(function):
+    """`step`, without the loss's value among its results."""
+    return lambda case: {name: x for name, x in step(function)(case).items() if name != "loss"}
+
+
+def scanned_layers(function, policy):
+    """Two layers of `function` under `scan` and remat, which sum their losses as a model does."""
+
+    def run(case):
+        @functools.partial(jax.checkpoint, policy=policy)
+        def layer(carry, _):
+            results = function(case.replace(query=carry["out"]))
+            return {"out": jnp.tanh(results["out"]), "loss": carry["loss"] + results["loss"]}, None
+
+        first = {"out": case.query, "loss": jnp.zeros_like(case.d_loss)}
+        return jax.lax.scan(layer, first, length=2)[0]
 
     return run
 

@@ -72,6 +72,19 @@ class Exchanging:
 
         return self._over_all_keys(compute, merging.attention, (key, value), visibility)[0]
 
+    def index_lse(
+        self,
+        index_query: jax.Array,
+        index_key: jax.Array,
+        blocks: jax.Array | None,
+        visibility: Visibility,
+        **static: Any,
+    ) -> jax.Array:
+        def compute(index_key: jax.Array, visibility: Visibility) -> tuple[jax.Array, None]:
+            return self.local.index_lse(index_query, index_key, blocks, visibility, **static), None
+
+        return self._over_all_keys(compute, jnp.logaddexp, index_key, visibility)[0]
+
     def loss_terms(
         self,
         query: jax.Array,
