@@ -12,6 +12,7 @@ from jax.scipy.special import xlogy
 
 from jax_msa.manual_axes import varying_like
 from jax_msa.primitives import Gradients, LossCotangent, LossTerms, OutputCotangent, Visibility
+from jax_msa.xla import few_queries
 from jax_msa.xla.rows import add, read, wide_dtype, write
 from jax_msa.xla.tiles import Tile, for_each_tile
 
@@ -30,7 +31,11 @@ def attend(
     scale: float,
 ) -> tuple[jax.Array, jax.Array]:
     """See `Primitives.attend`."""
-    shape = query.shape
+    if blocks is not None and few_queries.can_attend(blocks, key, block_size):
+        return few_queries.attend(
+            query, key, value, blocks, visibility, block_size=block_size, scale=scale
+        )
+    shape = query.shape[:-1]
     lanes = key.shape[2] if blocks is None else blocks.shape[2]
     query = _split_queries(query, lanes, key)
 
@@ -38,11 +43,12 @@ def attend(
         out, softmax = state
         logits = _logits(read(query, tile.queries), _read_keys(key, tile), tile, scale)
         softmax, weights, decay = _extend(softmax, tile, logits)
-        share = jnp.einsum("bhrcgw,bhwcd->bhrcgd", weights, _read_keys(value, tile))
-        return write(out, tile.queries, read(out, tile.queries) * decay[..., None] + share), softmax
+        added = jnp.einsum("bhrcgw,bhwcd->bhrcgd", weights, _read_keys(value, tile))
+        return write(out, tile.queries, read(out, tile.queries) * decay[..., None] + added), softmax
 
     dtype = wide_dtype(query)
-    state = jnp.zeros(query.shape, dtype), _empty_softmax(query.shape[:-1], dtype)
+    rows = query.shape[:-1]
+    state = jnp.zeros((*rows, value.shape[-1]), dtype), _empty_softmax(rows, dtype)
     out, (peak, total) = for_each_tile(
         step,
         varying_like(state, query, key, value),
@@ -54,7 +60,7 @@ def attend(
     )
     out = (out / jnp.where(total == 0, 1, total)[..., None]).astype(query.dtype)
     lse = (peak + jnp.log(total)).astype(jnp.float32)
-    return out.reshape(shape), lse.reshape(shape[:-1])
+    return out.reshape(*shape, -1), lse.reshape(shape)
 
 
 def loss_terms(
@@ -160,20 +166,20 @@ def gradients(
     def step(sums: State, tile: Tile) -> State:
         q, k = read(queries, tile.queries), _read_keys(key, tile)
         weights = _probabilities(_logits(q, k, tile, scale), read(lse, tile.queries))
-        shares: Shares = {}
+        parts: Contributions = {}
         if output is not None:
-            shares |= _main_shares(q, k, weights, output, tile, scale)
+            parts |= _main_contributions(q, k, weights, output, tile, scale)
         if loss is not None:
-            shares |= _index_shares(weights.mean(axis=(3, 4)), loss, tile, index_scale)
-        return {name: add(sums[name], rows, share) for name, (rows, share) in shares.items()}
+            parts |= _index_contributions(weights.mean(axis=(3, 4)), loss, tile, index_scale)
+        return {name: add(sums[name], rows, part) for name, (rows, part) in parts.items()}
 
     def zeros_for_each_lane(like: jax.Array) -> jax.Array:
         return jnp.zeros((*like.shape[:2], lanes, *like.shape[3:]), wide_dtype(like))
 
     operands: State = {}
     if output is not None:
-        keys = _split_keys(key, lanes)
-        operands |= {"query": queries, "key": keys, "value": keys}
+        keys, values = _split_keys(key, lanes), _split_keys(output.value, lanes)
+        operands |= {"query": queries, "key": keys, "value": values}
     if loss is not None:
         operands |= {"index_query": loss.index_query, "index_key": loss.index_key}
     sums = for_each_tile(
@@ -190,7 +196,7 @@ def gradients(
         result = result._replace(
             query=sums["query"].astype(query.dtype).reshape(query.shape),
             key=_sum_lanes(sums["key"], key),
-            value=_sum_lanes(sums["value"], key),
+            value=_sum_lanes(sums["value"], output.value),
         )
     if loss is not None:
         result = result._replace(
@@ -201,17 +207,17 @@ def gradients(
 
 
 # For each operand, the rows that a tile touches and what it adds to their gradient.
-Shares = dict[str, tuple[jax.Array, jax.Array]]
+Contributions = dict[str, tuple[jax.Array, jax.Array]]
 
 
-def _main_shares(
+def _main_contributions(
     q: jax.Array,
     k: jax.Array,
     weights: jax.Array,
     output: OutputCotangent,
     tile: Tile,
     scale: float,
-) -> Shares:
+) -> Contributions:
     d_out = read(output.d_out, tile.queries)
     d_weights = jnp.einsum("bhrcgd,bhwcd->bhrcgw", d_out, _read_keys(output.value, tile))
     d_logits = weights * (d_weights - read(output.delta, tile.queries)[..., None]) * scale
@@ -222,7 +228,9 @@ def _main_shares(
     }
 
 
-def _index_shares(teacher: jax.Array, loss: LossCotangent, tile: Tile, scale: float) -> Shares:
+def _index_contributions(
+    teacher: jax.Array, loss: LossCotangent, tile: Tile, scale: float
+) -> Contributions:
     q, k = read(loss.index_query, tile.queries), read(loss.index_key, tile.keys)
     student = _probabilities(_index_scores(q, k, tile, scale), read(loss.index_lse, tile.queries))
     d_scores = (student - teacher) * read(loss.d_loss, tile.queries)[..., None] * scale

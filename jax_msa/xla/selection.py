@@ -6,6 +6,8 @@ from jax import lax
 
 from jax_msa.manual_axes import varying_like
 from jax_msa.primitives import Candidates, Visibility
+from jax_msa.xla import few_queries
+from jax_msa.xla.candidates import block_maxima, candidate_range, keep_best, no_candidates
 from jax_msa.xla.rows import NO_LABEL, count_up, for_each_group, read, take, write
 
 GROUP_QUERIES = 256
@@ -23,6 +25,16 @@ def top_blocks(
     local_blocks: int,
 ) -> Candidates:
     """See `Primitives.top_blocks`."""
+    if few_queries.can_select(index_query, index_key, block_size):
+        return few_queries.top_blocks(
+            index_query,
+            index_key,
+            visibility,
+            block_size=block_size,
+            count=count,
+            init_blocks=init_blocks,
+            local_blocks=local_blocks,
+        )
     batch, query_count, heads, _ = index_query.shape
     key_count = index_key.shape[1]
     operands = index_query, index_key, visibility
@@ -30,12 +42,9 @@ def top_blocks(
     width = min(block_size, key_count)
     blocks_per_step = max(1, min(KEYS_PER_STEP, key_count) // width)
 
-    # The first and last candidate of each query, `[B, 1, T]`. All heads share one lane.
-    start, position = visibility.start[:, None], visibility.position[:, None]
-    first = jnp.maximum(-start // block_size, init_blocks)
-    last = jnp.minimum(
-        (position - start) // block_size - local_blocks, (key_count - 1 - start) // block_size
-    )
+    # `[B, 1, T]`, since all heads share one lane.
+    bounds = candidate_range(visibility, key_count, block_size, init_blocks, local_blocks)
+    start, first, last = (each[:, None] for each in (visibility.start, *bounds))
 
     def rank_group(result: Candidates, start: jax.Array, rows: jax.Array) -> Candidates:
         queries = read(index_query[:, :, None], rows)
@@ -47,14 +56,14 @@ def top_blocks(
             scores = _block_scores(queries, index_key, start + blocks * block_size, block_size)
             blocks = blocks[:, :, None, None]
             scores = jnp.where(blocks <= highest[..., None, None], scores, -jnp.inf)
-            return _keep_best(best, Candidates(scores, jnp.broadcast_to(blocks, scores.shape)))
+            return keep_best(best, Candidates(scores, jnp.broadcast_to(blocks, scores.shape)))
 
         steps = jnp.max(highest - lowest) // blocks_per_step + 1
-        best = varying_like(_no_candidates((batch, 1, size, heads, count)), operands)
+        best = varying_like(no_candidates((batch, 1, size, heads, count)), operands)
         best = lax.fori_loop(jnp.int32(0), steps, rank_more, best)
         return Candidates(*map(write, result, (rows, rows), best))
 
-    result = varying_like(_no_candidates((batch, query_count, 1, heads, count)), operands)
+    result = varying_like(no_candidates((batch, query_count, 1, heads, count)), operands)
     documents = jnp.where(first <= last, start, NO_LABEL)[..., None]
     scores, blocks = for_each_group(documents, size, rank_group, result)
     return Candidates(scores[:, :, 0], blocks[:, :, 0])
@@ -74,17 +83,4 @@ def _block_scores(
         queries.reshape(batch, size, key_heads, -1, channels),
         read(index_key[:, :, None], keys.reshape(batch, 1, -1))[:, 0],
     ).reshape(batch, 1, size, heads, *keys.shape[2:])
-    least = jnp.finfo(jnp.float32).min
-    scores = jnp.where(products > least, products, least).max(axis=-1).astype(jnp.float32)
-    return jnp.where(scores == 0, 0, scores)  # `lax.top_k` would rank -0 below +0
-
-
-def _no_candidates(shape: tuple[int, ...]) -> Candidates:
-    return Candidates(jnp.full(shape, -jnp.inf, jnp.float32), jnp.full(shape, -1, jnp.int32))
-
-
-def _keep_best(best: Candidates, later: Candidates) -> Candidates:
-    """Of equal scores `lax.top_k` takes the earlier: the lower block, or the unused place."""
-    scores, blocks = (jnp.concatenate(pair, axis=-1) for pair in zip(best, later, strict=True))
-    scores, places = lax.top_k(scores, best.scores.shape[-1])
-    return Candidates(scores, take(blocks, places))
+    return block_maxima(products)
