@@ -1,6 +1,7 @@
 """How closely the index branch's selection follows the main attention, on sampled queries."""
 
 import functools
+import numbers
 from typing import NamedTuple
 
 import jax
@@ -21,8 +22,8 @@ class Recall(NamedTuple):
     best blocks are the `top_k_blocks` of greatest mass.
     """
 
-    blocks: jax.Array  # the share of the best blocks that are selected
-    mass: jax.Array  # the share of the best blocks' mass that is selected
+    blocks: jax.Array  # the fraction of the best blocks that are selected
+    mass: jax.Array  # the fraction of the best blocks' mass that is selected
     coverage: jax.Array  # the mass of all selected blocks
 
 
@@ -61,8 +62,15 @@ def measure_recall(
     given = jax.lax.stop_gradient(check(given, MAIN + INDEX))
     if (keys := given.key.shape[1]) != (length := given.query.shape[1]):
         raise ValueError(f"query must have key's {keys} tokens, but got {length}")
-    if not isinstance(samples, int) or samples < 1:
+    if isinstance(samples, bool) or not isinstance(samples, numbers.Integral) or samples < 1:
         raise ValueError(f"samples must be a positive int, but got {samples!r}")
+    if length <= options.top_k_blocks * options.block_size:
+        return Recall(*jnp.ones(3, jnp.float32))
+    return _compiled(options, int(samples), given)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _compiled(options: core.Options, samples: int, given: core.Operands) -> Recall:
     return with_replicated_results(functools.partial(_measure, options, samples), given)
 
 
@@ -126,7 +134,7 @@ def _block_mass(
 
 def _compare(mass: jax.Array, selected: jax.Array, count: int) -> jax.Array:
     """`Recall`'s figures, `[3, B, Hi]`, from each block's mass and the selected ids."""
-    best_mass, best = jax.lax.top_k(mass, min(count, mass.shape[-1]))
+    best_mass, best = jax.lax.top_k(mass, count)
     is_selected = (jnp.arange(mass.shape[-1])[:, None] == selected[..., None, :]).any(axis=-1)
     found = jnp.take_along_axis(is_selected, best, axis=-1)
     return jnp.stack(
