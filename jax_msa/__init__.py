@@ -1,8 +1,8 @@
 """MiniMax Sparse Attention for JAX."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from jax_msa import attention
 from jax_msa.attention import (
     block_sparse_attention,
     select_blocks,
@@ -14,12 +14,16 @@ from jax_msa.parallel import ContextParallel, unzigzag, zigzag
 from jax_msa.recall import Recall, measure_recall
 
 if TYPE_CHECKING:
-    from jax_msa.attention import SparseAttention, is_index_parameter
+    from jax_msa.layers import Indexer, SparseAttention, StackedCache, is_index_parameter
+
+__version__ = "0.2.0"
 
 __all__ = [
     "ContextParallel",
+    "Indexer",
     "Recall",
     "SparseAttention",
+    "StackedCache",
     "block_sparse_attention",
     "is_index_parameter",
     "measure_recall",
@@ -34,7 +38,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The names that `jax_msa.attention` imports on first use."""
-    if name in attention.__all__:
-        return getattr(attention, name)
+    """Import Flax only for those who use the layers, whose names alone are not yet defined."""
+    if name in __all__:
+        return getattr(importlib.import_module("jax_msa.layers"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,87 +1,231 @@
-"""The keys, values and index keys that decoding keeps between calls."""
+"""What decoding keeps between calls, for one layer or for a stack of layers that is scanned.
 
+The layers of a stack lie end to end on the token axis. Attention is given the whole arrays, and
+sees one layer's tokens as it would see one document of a packed row. So no step slices the cache,
+which XLA would do by copying.
+"""
+
+import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
 
-from jax_msa.layers.options import LayerOptions, check_size, head_shapes
+from jax_msa.core.options import MAX_LENGTH
+from jax_msa.layers.checks import check_size
+from jax_msa.layers.options import LayerOptions
+from jax_msa.layers.parameters import head_shapes
+from jax_msa.manual_axes import varying_like
 
-# `cache_index`, `[B]`, counts each row's tokens; the others are `[B, capacity, heads, channels]`.
-Cache = dict[str, jax.Array]
+CACHED_HEADS = ("key", "value", "index_key")
 
-_STORED = ("key", "value", "index_key")
+# Tokens between two layers, which stay zero. The kernels read whole tiles of keys, and would
+# otherwise meet what an earlier request left at the end of the layer before, which may be NaN.
+GAP = 128
+
+# A single layer's cache, under the names of its Flax variables.
+Variables = dict[str, jax.Array]
 
 
-def names(options: LayerOptions) -> list[str]:
-    return ["cache_index", *(f"cached_{name}" for name in head_shapes(options) if name in _STORED)]
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class StackedCache:
+    """The decoding cache of a stack of like layers: a pytree to carry through a scan over them.
+
+    Make it with `SparseAttention.make_stacked_cache`, and pass it to each layer as `cache`.
+
+    Attributes:
+        index: `[B, layers]` int32, the tokens that each row has taken in each layer.
+        heads: The keys, values and index keys, each `[B, S, heads, channels]`. `S` is the
+            capacity of every layer, and 128 unused tokens between each layer and the next.
+        documents: `[B, S, 2]` int32. For each token, its segment id and the number of its
+            document's first token.
+    """
+
+    index: jax.Array
+    heads: dict[str, jax.Array]
+    documents: jax.Array
+
+    @property
+    def capacity(self) -> int:
+        """The tokens that a row can hold."""
+        return (self.documents.shape[1] + GAP) // self.index.shape[1] - GAP
+
+    @property
+    def lengths(self) -> jax.Array:
+        """`[B]`, the tokens that each row has taken, as of the first layer."""
+        return self.index[:, 0]
+
+    def reset(self, rows: ArrayLike | Sequence[int] | None = None) -> Self:
+        """The cache with `rows` emptied: row numbers, a `[B]` mask, or by default all."""
+        return dataclasses.replace(self, index=reset_index(self.index, rows, batch_axis=0))
+
+    def roll_back(self, counts: ArrayLike | Sequence[int]) -> Self:
+        """The cache without each row's last `counts` tokens: an integer, or one for each row."""
+        return dataclasses.replace(self, index=rolled_back_index(self.index, counts, batch_axis=0))
+
+    def store(
+        self, at: jax.Array, heads: Mapping[str, jax.Array], documents: jax.Array, index: jax.Array
+    ) -> Self:
+        """Write tokens at `at`, `[B, T]`: a run of positions, and then any past the end to drop."""
+        return dataclasses.replace(
+            self,
+            index=sharded_as(index, self.index),
+            heads={name: _write(stored, at, heads[name]) for name, stored in self.heads.items()},
+            documents=_write(self.documents, at, documents),
+        )
 
 
 def empty(
-    options: LayerOptions, input_shape: Sequence[int], dtype: DTypeLike | None = None
-) -> Cache:
+    options: LayerOptions,
+    layers: int,
+    input_shape: Sequence[int],
+    dtype: DTypeLike | None = None,
+    sharding: PartitionSpec | None = None,
+) -> StackedCache:
     """A cache for inputs of up to `input_shape`, `[B, capacity, features]`."""
     if len(input_shape) != 3:
         raise ValueError(f"input_shape must be (batch, capacity, features), but got {input_shape}")
     batch, capacity, _ = input_shape
+    check_size("num_layers", layers)
     check_size("the cache's batch", batch)
     check_size("the cache's capacity", capacity)
+    tokens = layers * (capacity + GAP) - GAP
+    if tokens > MAX_LENGTH:
+        raise ValueError(
+            f"{layers} layers can share a cache of capacity {(MAX_LENGTH + GAP) // layers - GAP:,} "
+            f"at most, but got {capacity:,}; divide the layers among several caches"
+        )
     dtype = next(each for each in (dtype, options.dtype, options.param_dtype) if each is not None)
-    return {"cache_index": jnp.zeros(batch, jnp.int32)} | {
-        f"cached_{name}": jnp.zeros((batch, capacity, *shape), dtype)
-        for name, shape in head_shapes(options).items()
-        if name in _STORED
-    }
+    dtypes = dict.fromkeys(CACHED_HEADS, dtype)
+    if options.index_cache_dtype is not None:
+        dtypes["index_key"] = options.index_cache_dtype
+
+    def zeros(*shape: int, dtype: DTypeLike, split_heads: bool = False) -> jax.Array:
+        if sharding is None:
+            return jnp.zeros((batch, *shape), dtype)
+        spec = sharding if split_heads else PartitionSpec(*sharding[:1])
+        return _sharded_zeros((batch, *shape), dtype, spec)
+
+    return StackedCache(
+        index=zeros(layers, dtype=jnp.int32),
+        heads={
+            name: zeros(tokens, *shape, dtype=dtypes[name], split_heads=shape[0] > 1)
+            for name, shape in head_shapes(options).items()
+            if name in CACHED_HEADS
+        },
+        documents=zeros(tokens, 2, dtype=jnp.int32),
+    )
 
 
-def next_slots(cache: Cache, batch: int, length: int) -> jax.Array:
-    """Where `length` more tokens of each row go, `[B, length]`."""
-    rows, capacity = cache["cached_key"].shape[:2]
-    if batch != rows or length > capacity:
+def variable_names(options: LayerOptions) -> list[str]:
+    heads = (f"cached_{name}" for name in head_shapes(options) if name in CACHED_HEADS)
+    return ["cache_index", "cached_documents", *heads]
+
+
+def to_variables(cache: StackedCache) -> Variables:
+    heads = {f"cached_{name}": array for name, array in cache.heads.items()}
+    return {"cache_index": cache.lengths, "cached_documents": cache.documents, **heads}
+
+
+def from_variables(variables: Variables) -> StackedCache:
+    """A cache of version 0.1 lacks `cached_documents`, and has one document in each row."""
+    heads = {n: variables[f"cached_{n}"] for n in CACHED_HEADS if f"cached_{n}" in variables}
+    documents = variables.get("cached_documents")
+    if documents is None:
+        documents = jnp.zeros((*heads["key"].shape[:2], 2), jnp.int32)
+    index = variables["cache_index"][:, None]
+    return jax.tree.map(jnp.asarray, StackedCache(index, heads, documents))
+
+
+def reset_index(index: jax.Array, rows: Any, batch_axis: int) -> jax.Array:
+    """`index` with zeros in `rows`."""
+    batch = index.shape[batch_axis]
+    rows = jnp.asarray(jnp.ones(batch, bool) if rows is None else rows)
+    if rows.dtype != bool and rows.ndim <= 1 and (_is_integer(rows) or not rows.size):
+        is_traced = isinstance(rows, jax.core.Tracer)
+        if not is_traced and not all(-batch <= row < batch for row in rows.ravel().tolist()):
+            raise ValueError(f"rows is {rows.tolist()}, but the cache has {batch} rows")
+        numbers = rows.astype(jnp.int32).reshape(-1, 1)
+        numbers = jnp.where(numbers < 0, numbers + batch, numbers)
+        rows = (numbers == jnp.arange(batch, dtype=jnp.int32)[None]).any(axis=0)
+    if rows.dtype != bool or rows.shape != (batch,):
         raise ValueError(
-            f"x has {batch} rows of {length} tokens, but the cache has {rows} rows of at most "
-            f"{capacity}; make a cache that fits"
+            f"rows must be row numbers or a mask of {batch} booleans, but got "
+            f"{rows.dtype}{list(rows.shape)}"
         )
-    return cache["cache_index"][:, None] + jnp.arange(length, dtype=jnp.int32)[None]
+    return sharded_as(jnp.where(_along(rows, index, batch_axis), 0, index), index)
 
 
-def extend(cache: Cache, heads: Mapping[str, jax.Array], lengths: jax.Array | None) -> Cache:
-    """Append the first `lengths[b]` tokens of each row. Those that do not fit are only counted."""
-    batch, length = heads["key"].shape[:2]
-    capacity = cache["cached_key"].shape[1]
-    end = cache["cache_index"] + (length if lengths is None else _clip(lengths, batch, length))
-    slots = next_slots(cache, batch, length)
-    slots = jnp.where(slots < end[:, None], slots, capacity)
-
-    def write(stored: jax.Array, new: jax.Array) -> jax.Array:
-        places = slots
-        if (sharding := jax.typeof(new).sharding).mesh.explicit_axes:  # the cache follows the keys
-            stored = jax.reshard(stored, sharding)
-            places = jax.reshard(slots, sharding.update(spec=jax.P(*sharding.spec[:1])))
-        return jax.vmap(lambda row, at, tokens: row.at[at].set(tokens, mode="drop"))(
-            stored, places, new.astype(stored.dtype)
-        )
-
-    return {"cache_index": end} | {
-        f"cached_{name}": write(cache[f"cached_{name}"], new)
-        for name, new in heads.items()
-        if name in _STORED
-    }
-
-
-def read(cache: Cache, dtype: DTypeLike) -> dict[str, jax.Array]:
-    """The stored arrays, under the names of their projections."""
-    return {
-        name: cache[f"cached_{name}"].astype(dtype) for name in _STORED if f"cached_{name}" in cache
-    }
-
-
-def _clip(lengths: jax.Array, batch: int, length: int) -> jax.Array:
-    lengths = jnp.asarray(lengths)
-    if lengths.shape != (batch,) or not jnp.issubdtype(lengths.dtype, jnp.integer):
+def rolled_back_index(index: jax.Array, counts: Any, batch_axis: int) -> jax.Array:
+    """`index` less `counts`, which are clipped to what each row holds."""
+    batch, counts = index.shape[batch_axis], jnp.asarray(counts)
+    if counts.shape not in ((), (batch,)) or not _is_integer(counts):
         raise ValueError(
-            f"lengths must be {batch} integers, one for each row of x, but got "
-            f"{lengths.dtype}{list(lengths.shape)}"
+            f"counts must be an integer, or {batch} of them, but got "
+            f"{counts.dtype}{list(counts.shape)}"
         )
-    return jnp.clip(lengths.astype(jnp.int32), 0, length)
+    counts = _along(jnp.broadcast_to(counts.astype(jnp.int32), (batch,)), index, batch_axis)
+    return sharded_as(jnp.maximum(index - jnp.maximum(counts, 0), 0), index)
+
+
+def sharded_as(array: jax.Array, model: jax.Array, axes: int | None = None) -> jax.Array:
+    """On an explicit mesh, `array` split as the first `axes` of `model` are; by default all."""
+    sharding, own = jax.typeof(model).sharding, jax.typeof(array).sharding
+    mesh = sharding.mesh if sharding.mesh.explicit_axes else own.mesh
+    if not mesh.explicit_axes:
+        return array
+    return jax.reshard(array, NamedSharding(mesh, PartitionSpec(*sharding.spec[:axes])))
+
+
+def _write(stored: jax.Array, at: jax.Array, new: jax.Array) -> jax.Array:
+    is_fp8 = stored.dtype == jnp.float8_e4m3fn
+    if is_fp8:  # Saturate as selection does; a cast gives NaN.
+        largest = float(jnp.finfo(stored.dtype).max)
+        new = jnp.clip(new, -largest, largest)
+    operands = stored, sharded_as(at, stored, 1), sharded_as(new.astype(stored.dtype), stored)
+    if is_fp8 and not jax.typeof(stored).sharding.mesh.explicit_axes:
+        return lax.platform_dependent(*operands, cpu=_update_each_row, default=_scatter)
+    return _scatter(*operands)
+
+
+def _scatter(stored: jax.Array, at: jax.Array, new: jax.Array) -> jax.Array:
+    return jax.vmap(lambda row, at, tokens: row.at[at].set(tokens, mode="drop"))(stored, at, new)
+
+
+def _update_each_row(stored: jax.Array, at: jax.Array, new: jax.Array) -> jax.Array:
+    """`_scatter` by way of slices. To scatter into FP8 on a CPU, XLA widens the whole array."""
+    origins = jnp.minimum(at[:, 0], stored.shape[1] - at.shape[1])
+
+    def update_row(row: jax.Array, stored: jax.Array) -> jax.Array:
+        corner = row, origins[row], jnp.int32(0), jnp.int32(0)
+        window = lax.dynamic_slice(stored, corner, (1, *new.shape[1:]))
+        window = _scatter(window, at[row][None] - origins[row], new[row][None])
+        return lax.dynamic_update_slice(stored, window, corner)
+
+    rows = jnp.int32(len(stored))
+    return lax.fori_loop(jnp.int32(0), rows, update_row, varying_like(stored, at, new))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _sharded_zeros(shape: tuple[int, ...], dtype: DTypeLike, spec: PartitionSpec) -> jax.Array:
+    """Compiled, so that no device ever holds the whole array."""
+    if jax.sharding.get_abstract_mesh().explicit_axes:
+        return jnp.zeros(shape, dtype, out_sharding=spec)
+    return jax.lax.with_sharding_constraint(jnp.zeros(shape, dtype), spec)
+
+
+def _along(values: jax.Array, index: jax.Array, batch_axis: int) -> jax.Array:
+    """`values`, `[B]`, shaped to broadcast against `index`."""
+    shape = [1] * index.ndim
+    shape[batch_axis] = -1
+    return values.reshape(shape)
+
+
+def _is_integer(array: jax.Array) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jnp.integer))

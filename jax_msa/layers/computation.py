@@ -1,43 +1,33 @@
-"""What the layer computes between its input and its output projection, for NNX and Linen alike."""
+"""What the layer computes, for NNX and Linen alike."""
 
-from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jax_msa import core
 from jax_msa.core.promotion import usual_promotion
-from jax_msa.layers import cache as caches
-from jax_msa.layers.options import (
-    INDEX_PARTS,
-    LayerOptions,
-    head_shapes,
-    operation_options,
-    selection,
-)
-from jax_msa.layers.rotary import rotate
+from jax_msa.layers import decoding
+from jax_msa.layers.cache import StackedCache
+from jax_msa.layers.checks import checked_positions
+from jax_msa.layers.options import LayerOptions, Mode, check_mode, operation_options, selection
+from jax_msa.layers.parameters import INDEX_PARTS
+from jax_msa.layers.projections import Heads, Parts, project, rotary_positions
 from jax_msa.parallel import ContextParallel
 from jax_msa.recall import Recall, measure_recall
 
-Mode = Literal["sparse", "warmup", "dense"]
-Parts = Mapping[str, Callable[[jax.Array], jax.Array]]  # the projections and norms, by name
-Heads = dict[str, jax.Array]  # the query, key, value, index query and index key, by name
-
 
 class Attended(NamedTuple):
-    out: jax.Array  # [B, T, Hq * D]
+    out: jax.Array  # [B, T, out_features]
     index_loss: jax.Array  # [B, T]
     block_indices: jax.Array | None
-    cache: caches.Cache | None
+    cache: StackedCache | None
 
-
-def check_input(x: jax.Array, in_features: int | None) -> None:
-    if not hasattr(x, "ndim"):
-        raise TypeError(f"x must be an array, but got a {type(x).__name__}")
-    if x.ndim != 3 or in_features not in (None, x.shape[-1]):
-        features = in_features or "features"
-        raise ValueError(f"x must be [batch, tokens, {features}], but got {list(x.shape)}")
+    def results(self, *, with_block_indices: bool, with_cache: bool) -> tuple[Any, ...]:
+        """What the layer returns."""
+        wanted = True, True, with_block_indices, with_cache
+        return tuple(each for each, is_wanted in zip(self, wanted, strict=True) if is_wanted)
 
 
 def attend(
@@ -46,57 +36,62 @@ def attend(
     x: jax.Array,
     *,
     sinks: jax.Array | None,
-    cache: caches.Cache | None,
     positions: jax.Array | None,
     segment_ids: jax.Array | None,
-    mode: Mode,
+    mode: Mode | None,
     block_indices: jax.Array | None,
     context_parallel: ContextParallel | None,
     lengths: jax.Array | None,
+    own_cache: StackedCache | None,
+    stacked_cache: StackedCache | None,
+    layer_idx: ArrayLike | None,
 ) -> Attended:
-    """Project `x`, extend the cache if there is one, and attend."""
+    """Project `x`, extend the cache if there is one, attend, and project the result."""
+    mode = options.mode if mode is None else mode
     _check_mode(options, mode, block_indices is not None)
     settings = operation_options(
         options, warmup=mode != "sparse", context_parallel=context_parallel
     )
-    batch, length, _ = x.shape
-    if cache is None:
-        if lengths is not None:
-            raise ValueError("lengths is for decoding; otherwise mark padding with segment_ids")
-        counts, query_offset = core.token_positions(x, segment_ids, context_parallel), None
-    else:
-        if segment_ids is not None or context_parallel is not None:
-            raise ValueError(
-                "decoding takes neither segment_ids nor context_parallel: give each document a "
-                "batch row, padded on the right, and pass lengths"
-            )
-        counts = caches.next_slots(cache, batch, length)
-        query_offset = counts[:, 0]
-
-    heads = _project(options, parts, x, counts if positions is None else _checked(positions, x))
-    if cache is not None:
-        cache = caches.extend(cache, heads, lengths)
-        heads |= caches.read(cache, heads["query"].dtype)
     with_loss = options.index_branch and mode != "dense"
-    if not with_loss:
-        heads = {name: head for name, head in heads.items() if name not in INDEX_PARTS}
+    cache = own_cache if stacked_cache is None else stacked_cache
+    if stacked_cache is None and layer_idx is not None:
+        raise ValueError("layer_idx names a layer of a stacked cache; pass that as cache")
+    if cache is None and lengths is not None:
+        raise ValueError("lengths is for decoding; otherwise mark padding with segment_ids")
+    if cache is not None and context_parallel is not None:
+        raise ValueError("decoding takes no context_parallel; shard the batch or the heads")
+    if 0 in x.shape[:2]:
+        return _without_tokens(options, parts, x, mode, block_indices, cache)
 
-    result = core.attend(
-        core.Operands(
-            **heads,
-            block_indices=block_indices,
-            segment_ids=segment_ids,
-            query_offset=query_offset,
-            sinks=sinks,
-        ),
-        settings,
-        with_loss=with_loss,
-    )
-    out = result.out.reshape(batch, length, -1)
-    index_loss = result.index_loss if with_loss else jnp.zeros_like(out[..., 0], jnp.float32)
+    if cache is None:
+        positions = rotary_positions(x, positions, segment_ids, context_parallel)
+        heads = project(options, parts, x, positions)
+        operands = _operands(heads, with_loss, block_indices, sinks)
+        operands = operands._replace(segment_ids=segment_ids)
+        out, _, index_loss, blocks = core.attend(operands, settings, with_loss=with_loss)
+    else:
+        placement = decoding.place(options, cache, layer_idx, x, lengths, segment_ids)
+        positions = placement.positions if positions is None else checked_positions(positions, x)
+        heads = project(options, parts, x, positions)
+        # A stacked cache keeps the sharding that it was made with, as a scan's carry must.
+        if stacked_cache is None:
+            cache = decoding.follow_keys(cache, heads)
+        cache = decoding.extend(cache, placement, heads)
+        heads |= _cached_heads(options, cache, heads["query"].dtype)
+        out, _, index_loss, blocks = core.attend(
+            _operands(heads, with_loss, block_indices, sinks),
+            settings,
+            with_loss=with_loss,
+            visibility=placement.visibility,
+        )
+
+    out = _gated(options, parts, x, out.reshape(*x.shape[:2], -1))
+    if not with_loss:
+        index_loss = jnp.zeros_like(out[..., 0], jnp.float32)
     if cache is not None:
-        out = jnp.where(counts[..., None] < heads["key"].shape[1], out, jnp.nan)
-    return Attended(out, index_loss, result.block_indices, cache)
+        out, index_loss = (decoding.mask_unstored(each, placement) for each in (out, index_loss))
+    y = parts["out"](out)
+    return Attended(y if options.dtype is None else y.astype(out.dtype), index_loss, blocks, cache)
 
 
 def recall(
@@ -110,15 +105,13 @@ def recall(
     """`measure_recall` of the layer's own projections of `x`."""
     if not options.index_branch:
         raise ValueError("recall needs an index branch, but the layer has index_branch=False")
-    counts = core.token_positions(x, segment_ids)
-    heads = _project(options, parts, x, counts if positions is None else _checked(positions, x))
+    heads = project(options, parts, x, rotary_positions(x, positions, segment_ids))
     operands = (heads[name] for name in ("query", "key", "index_query", "index_key"))
     return measure_recall(*operands, segment_ids=segment_ids, samples=samples, **selection(options))
 
 
 def _check_mode(options: LayerOptions, mode: Mode, blocks_given: bool) -> None:
-    if mode not in get_args(Mode):
-        raise ValueError(f"mode must be one of {get_args(Mode)}, but got {mode!r}")
+    check_mode(mode)
     if mode != "sparse" and blocks_given:
         raise ValueError(f"block_indices needs mode='sparse', but got mode={mode!r}")
     if not options.index_branch and not blocks_given and mode == "sparse":
@@ -128,32 +121,45 @@ def _check_mode(options: LayerOptions, mode: Mode, blocks_given: bool) -> None:
         )
 
 
-def _checked(positions: jax.Array, x: jax.Array) -> jax.Array:
-    batch, length, _ = x.shape
-    if isinstance(positions, str):
-        raise TypeError(f"positions must be integers, but got {positions!r}; pass mode by keyword")
-    positions = jnp.asarray(positions)
-    if not jnp.issubdtype(positions.dtype, jnp.integer):
-        raise TypeError(f"positions must be integers, but got {positions.dtype}")
-    if positions.shape not in ((batch, length), (1, length), (length,)):
-        raise ValueError(
-            f"positions must be [{batch}, {length}] or [{length}], but got {list(positions.shape)}"
-        )
-    return jnp.atleast_2d(positions)
+def _operands(
+    heads: Heads, with_loss: bool, block_indices: jax.Array | None, sinks: jax.Array | None
+) -> core.Operands:
+    used = {name: head for name, head in heads.items() if with_loss or name not in INDEX_PARTS}
+    return core.Operands(**used, block_indices=block_indices, sinks=sinks)
+
+
+def _cached_heads(options: LayerOptions, cache: StackedCache, dtype: jnp.dtype) -> Heads:
+    """The cache's arrays in the computation's `dtype`. Selection reads FP8 index keys as stored."""
+
+    def is_read_as_stored(name: str, array: jax.Array) -> bool:
+        selects_in_fp8 = name == "index_key" and options.selection_dtype is not None
+        return selects_in_fp8 and array.dtype == jnp.float8_e4m3fn
+
+    return {
+        name: array if is_read_as_stored(name, array) else array.astype(dtype)
+        for name, array in cache.heads.items()
+    }
 
 
 @usual_promotion()
-def _project(options: LayerOptions, parts: Parts, x: jax.Array, positions: jax.Array) -> Heads:
-    heads = {}
-    for name, shape in head_shapes(options).items():
-        # The index loss must not reshape the rest of the model: training diverges if it does.
-        is_index = name in INDEX_PARTS
-        flat = parts[name](jax.lax.stop_gradient(x) if is_index else x)
-        head = flat.reshape(*x.shape[:2], *shape)
-        if name != "value":
-            if norm := parts.get(f"{name}_norm"):
-                head = norm(head.astype(jnp.promote_types(head.dtype, jnp.float32)))
-            channels = options.index_rotary_dim if is_index else options.rotary_dim
-            head = rotate(head, positions, channels, options.rope_theta)
-        heads[name] = head.astype(flat.dtype)
-    return heads
+def _gated(options: LayerOptions, parts: Parts, x: jax.Array, out: jax.Array) -> jax.Array:
+    if not options.output_gate:
+        return out
+    return (out * jax.nn.sigmoid(parts["gate"](x))).astype(out.dtype)
+
+
+def _without_tokens(
+    options: LayerOptions,
+    parts: Parts,
+    x: jax.Array,
+    mode: Mode,
+    block_indices: jax.Array | None,
+    cache: StackedCache | None,
+) -> Attended:
+    """The empty results for an empty `x`."""
+    y = parts["out"](parts["query"](x))  # The query has the shape of the attention's result.
+    if mode == "sparse" and block_indices is None:
+        shape = *x.shape[:2], options.num_index_heads, options.top_k_blocks
+        block_indices = jnp.zeros(shape, jnp.int32)
+    y = y if options.dtype is None else y.astype(options.dtype)
+    return Attended(y, jnp.zeros(x.shape[:2], jnp.float32), block_indices, cache)

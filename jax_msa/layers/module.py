@@ -1,28 +1,83 @@
-"""The NNX layer."""
+"""The NNX layers."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_msa.layers import cache as caches
 from jax_msa.layers import checkpoints, computation
+from jax_msa.layers.cache import StackedCache
+from jax_msa.layers.checks import check_input, check_size
 from jax_msa.layers.options import (
+    IndexerOptions,
     LayerOptions,
-    check_size,
+    Mode,
+    check_mode,
     complete,
-    has_bias,
-    head_shapes,
-    norm_sizes,
-    projection_shapes,
+    complete_indexer,
 )
+from jax_msa.layers.parameters import has_bias, norm_sizes, projection_shapes
+from jax_msa.layers.projections import Parts, project, rotary_positions
 from jax_msa.parallel import ContextParallel
 from jax_msa.recall import Recall
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
+
+
+class Indexer(IndexerOptions, nnx.Module):
+    """The index branch alone, for an attention layer of your own that calls `sparse_attention`.
+
+    It has the index parameters of `SparseAttention`, under the same names.
+
+    Args:
+        in_features: Channels of the input.
+        rngs: Draws the initial parameters.
+        kernel_init: For the `[in_features, heads * channels]` kernels.
+        index_key_kernel_init: For the index key instead, whose one head cannot be sharded.
+        scale_init: For the norms' scales.
+        **options: `num_index_heads`, and any other attribute of
+            `jax_msa.layers.options.IndexerOptions`.
+    """
+
+    def __init__(
+        self,
+        *,
+        in_features: int,
+        rngs: nnx.Rngs,
+        kernel_init: nnx.Initializer = _LECUN_NORMAL,
+        index_key_kernel_init: nnx.Initializer | None = None,
+        scale_init: nnx.Initializer = nnx.initializers.ones,
+        **options: Any,
+    ) -> None:
+        IndexerOptions.__init__(self, **options)
+        complete_indexer(self)
+        self.in_features = in_features
+        kernel_inits = {"index_key": index_key_kernel_init}
+        _add_parts(self, rngs, kernel_init, kernel_inits, nnx.initializers.zeros, scale_init)
+
+    def __call__(
+        self,
+        x: jax.Array,
+        positions: jax.Array | None = None,
+        segment_ids: jax.Array | None = None,
+        *,
+        context_parallel: ContextParallel | None = None,
+    ) -> tuple[jax.Array, jax.Array]:
+        """The index query, `[B, T, Hi, Di]`, and the index key, `[B, T, Hik, Di]`.
+
+        They send no gradient to `x`, `[B, T, in_features]`. The other arguments give the rotary
+        positions, as in `SparseAttention`.
+        """
+        check_input(x, self.in_features)
+        positions = rotary_positions(x, positions, segment_ids, context_parallel)
+        heads = project(self, _parts(self), x, positions)
+        return heads["index_query"], heads["index_key"]
 
 
 class SparseAttention(LayerOptions, nnx.Module):
@@ -35,11 +90,14 @@ class SparseAttention(LayerOptions, nnx.Module):
             here, it may carry a sharding from `nnx.with_partitioning`.
         out_kernel_init: For the `[heads * channels, out_features]` kernel instead.
         index_key_kernel_init: For the index key instead, whose one head cannot be sharded.
-        bias_init, scale_init, sinks_init: For the biases, the norms' scales and the sinks.
+        bias_init: For the biases.
+        scale_init: For the norms' scales.
+        sinks_init: For the sinks.
         **options: `num_heads`, and any other attribute of `jax_msa.layers.options.LayerOptions`.
     """
 
     out: nnx.Linear
+    cache_index: nnx.Cache[jax.Array]
 
     def __init__(
         self,
@@ -56,30 +114,10 @@ class SparseAttention(LayerOptions, nnx.Module):
     ) -> None:
         LayerOptions.__init__(self, **options)
         complete(self)
-        check_size("in_features", in_features)
         self.in_features = in_features
-
+        self._always_dense = not self.index_branch and self.mode == "dense"
         kernel_inits = {"out": out_kernel_init, "index_key": index_key_kernel_init}
-        for name, shape in projection_shapes(self, in_features).items():
-            projection = nnx.Linear(
-                *shape,
-                use_bias=has_bias(self, name),
-                kernel_init=kernel_inits.get(name) or kernel_init,
-                bias_init=bias_init,
-                dtype=self.dtype,
-                param_dtype=self.param_dtype,
-                rngs=rngs,
-            )
-            setattr(self, name, projection)
-        for name, size in norm_sizes(self).items():
-            norm = nnx.RMSNorm(
-                size,
-                epsilon=self.norm_epsilon,
-                scale_init=scale_init,
-                param_dtype=self.param_dtype,
-                rngs=rngs,
-            )
-            setattr(self, name, norm)
+        _add_parts(self, rngs, kernel_init, kernel_inits, bias_init, scale_init)
         if self.use_sinks:
             self.sinks = nnx.Param(sinks_init(rngs.params(), (self.num_heads,), self.param_dtype))
 
@@ -89,14 +127,17 @@ class SparseAttention(LayerOptions, nnx.Module):
         config: Mapping[str, Any],
         weights: Mapping[str, ArrayLike],
         *,
+        layer_idx: int | None = None,
         rngs: nnx.Rngs | None = None,
         **options: Any,
     ) -> Self:
-        """Load one attention layer of MiniMax-M3, Qwen3 or Llama.
+        """Load one attention layer of a model in transformers' format.
 
         Args:
             config: The checkpoint's `config.json`.
             weights: The layer's arrays, named below `self_attn.`, as in `"q_proj.weight"`.
+            layer_idx: The layer's number, for a model whose layers differ. A sliding-window layer
+                is refused, and a dense layer of MiniMax-M3 gets no index branch.
             rngs: Draws the fresh index branch of a dense model; `nnx.Rngs(0)` by default.
             **options: Arguments of the constructor, which override the config's.
 
@@ -104,11 +145,11 @@ class SparseAttention(LayerOptions, nnx.Module):
             ValueError: For a weight that is missing, misshapen or unknown, and for a feature of
                 the config that the layer lacks.
         """
-        options = checkpoints.read_config(config, **options)
-        layer = cls(**options, rngs=nnx.Rngs(0) if rngs is None else rngs)
+        keywords = checkpoints.read_config(config, layer_idx=layer_idx, **options)
+        layer = cls(**keywords, rngs=nnx.Rngs(0) if rngs is None else rngs)
         loaded = checkpoints.read_weights(config, weights, layer, layer.in_features)
-        for (part, name), array in loaded.items():
-            parameter = getattr(getattr(layer, part), name)
+        for path, array in loaded.items():
+            parameter: Any = functools.reduce(getattr, path, layer)
             parameter.set_value(_placed_like(array, parameter.get_value()))
         return layer
 
@@ -117,13 +158,15 @@ class SparseAttention(LayerOptions, nnx.Module):
         x: jax.Array,
         positions: jax.Array | None = None,
         segment_ids: jax.Array | None = None,
-        mode: computation.Mode = "sparse",
+        mode: Mode | None = None,
         *,
         block_indices: jax.Array | None = None,
         return_block_indices: bool = False,
         context_parallel: ContextParallel | None = None,
         decode: bool | None = None,
         lengths: jax.Array | None = None,
+        cache: StackedCache | None = None,
+        layer_idx: ArrayLike | None = None,
         out_sharding: Any = None,
     ) -> tuple[Any, ...]:
         """Attend over `x`, `[B, T, in_features]`.
@@ -131,9 +174,11 @@ class SparseAttention(LayerOptions, nnx.Module):
         Args:
             positions: `[B, T]` or `[T]` integers for the rotary embedding. By default each
                 document counts from 0, and decoding counts on from the cache.
-            segment_ids: `[B, T]`. A document is a run of equal ids.
+            segment_ids: `[B, T]`. A document is a run of equal ids. When decoding, a call without
+                them continues each row's last document.
             mode: `"sparse"` reads the selected blocks. `"warmup"` reads every key, and teaches the
-                index branch over all of them. `"dense"` does so too, but has no loss.
+                index branch over all of them. `"dense"` does so too, but has no loss. By default
+                the attribute decides.
             block_indices: `[B, T, Hi, K]`, another layer's selection, to use in place of its own.
             return_block_indices: Return the selection as a third result; `None` unless sparse.
             context_parallel: Inside `jax.shard_map`, how the tokens are split over devices.
@@ -141,30 +186,39 @@ class SparseAttention(LayerOptions, nnx.Module):
             decode: Append `x` to the cache and attend over that; overrides the attribute. A token
                 that does not fit in the cache has NaN for its output.
             lengths: `[B]`. When decoding, how many tokens of each row come before its padding.
+            cache: Decode with this cache from `make_stacked_cache`, and not the layer's own. The
+                extended cache is returned last.
+            layer_idx: Which layer of `cache` this is. It may be traced.
             out_sharding: The output's sharding on an explicit mesh, as in `nnx.Linear`.
 
         Returns:
             The output, `[B, T, out_features]`, and the float32 index loss, `[B, T]`. The loss is 0
             in dense mode and in a layer without an index branch.
         """
-        computation.check_input(x, self.in_features)
+        check_input(x, self.in_features)
+        parts = dict(_parts(self))
+        if out_sharding is not None:
+            parts["out"] = functools.partial(self.out, out_sharding=out_sharding)
+        uses_own_cache = cache is None and (self.decode if decode is None else decode)
         result = computation.attend(
             self,
-            self._parts(),
+            parts,
             x,
             sinks=self.sinks[...] if self.use_sinks else None,
-            cache=self._cache() if (self.decode if decode is None else decode) else None,
             positions=positions,
             segment_ids=segment_ids,
             mode=mode,
             block_indices=block_indices,
             context_parallel=context_parallel,
             lengths=lengths,
+            own_cache=caches.from_variables(self._cache_variables()) if uses_own_cache else None,
+            stacked_cache=cache,
+            layer_idx=layer_idx,
         )
-        for name, array in (result.cache or {}).items():
-            getattr(self, name).set_value(array)
-        results = self.out(result.out, out_sharding=out_sharding), result.index_loss
-        return (*results, result.block_indices) if return_block_indices else results
+        if uses_own_cache and result.cache is not None:
+            for name, array in caches.to_variables(result.cache).items():
+                getattr(self, name).set_value(array)
+        return result.results(with_block_indices=return_block_indices, with_cache=cache is not None)
 
     def recall(
         self,
@@ -175,29 +229,97 @@ class SparseAttention(LayerOptions, nnx.Module):
         samples: int = 64,
     ) -> Recall:
         """How well the index branch selects on `x`; see `measure_recall`."""
-        computation.check_input(x, self.in_features)
-        return computation.recall(self, self._parts(), x, positions, segment_ids, samples)
+        check_input(x, self.in_features)
+        return computation.recall(self, _parts(self), x, positions, segment_ids, samples)
 
     def init_cache(self, input_shape: Sequence[int], dtype: DTypeLike | None = None) -> None:
         """Make an empty cache for inputs of up to `input_shape`, `[B, capacity, in_features]`.
 
         `dtype` defaults to the layer's `dtype`, or else its `param_dtype`.
         """
-        for name, array in caches.empty(self, input_shape, dtype).items():
+        for name, array in caches.to_variables(caches.empty(self, 1, input_shape, dtype)).items():
             setattr(self, name, nnx.Cache(array))
 
-    def set_view(self, decode: bool | None = None) -> None:
-        """The hook of `nnx.view(model, decode=True)`."""
+    def make_stacked_cache(
+        self,
+        num_layers: int,
+        input_shape: Sequence[int],
+        dtype: DTypeLike | None = None,
+        sharding: PartitionSpec | None = None,
+    ) -> StackedCache:
+        """An empty cache for `num_layers` layers like this one, which a scan need not copy.
+
+        `input_shape` and `dtype` are as in `init_cache`. Under `jax.set_mesh`, `sharding` splits
+        the batch and the heads, as in `P("data", None, "model")`.
+        """
+        return caches.empty(self, num_layers, input_shape, dtype, sharding)
+
+    def reset_cache(self, rows: ArrayLike | Sequence[int] | None = None) -> None:
+        """Empty `rows` of the cache: row numbers, a `[B]` mask, or by default all."""
+        index = self._cache_variables()["cache_index"]
+        self.cache_index.set_value(caches.reset_index(index, rows, batch_axis=-1))
+
+    def roll_back_cache(self, counts: ArrayLike | Sequence[int]) -> None:
+        """Forget each row's last `counts` tokens: an integer, or one for each row."""
+        index = self._cache_variables()["cache_index"]
+        self.cache_index.set_value(caches.rolled_back_index(index, counts, batch_axis=-1))
+
+    def set_view(self, decode: bool | None = None, mode: Mode | None = None) -> None:
+        """The hook of `nnx.view(model, decode=True)` and `nnx.view(model, mode="warmup")`.
+
+        Args:
+            decode: Read and extend the cache.
+            mode: The mode of a call that names none. A layer that was made dense and without an
+                index branch stays dense, so that one view can switch a model with both kinds.
+        """
         if decode is not None:
             self.decode = decode
+        if mode is not None:
+            check_mode(mode)
+            if not self._always_dense:
+                self.mode = mode
 
-    def _parts(self) -> computation.Parts:
-        return {name: getattr(self, name) for name in (*head_shapes(self), *norm_sizes(self))}
-
-    def _cache(self) -> caches.Cache:
+    def _cache_variables(self) -> caches.Variables:
         if not hasattr(self, "cache_index"):
             raise ValueError("decoding needs a cache; call init_cache first")
-        return {name: getattr(self, name).get_value() for name in caches.names(self)}
+        return {name: getattr(self, name).get_value() for name in caches.variable_names(self)}
+
+
+def _add_parts(
+    module: Indexer | SparseAttention,
+    rngs: nnx.Rngs,
+    kernel_init: nnx.Initializer,
+    kernel_inits: Mapping[str, nnx.Initializer | None],
+    bias_init: nnx.Initializer,
+    scale_init: nnx.Initializer,
+) -> None:
+    """Give `module` the projections and norms that its options call for."""
+    check_size("in_features", module.in_features)
+    for name, shape in projection_shapes(module, module.in_features).items():
+        projection = nnx.Linear(
+            *shape,
+            use_bias=has_bias(module, name),
+            kernel_init=kernel_inits.get(name) or kernel_init,
+            bias_init=bias_init,
+            dtype=module.dtype,
+            param_dtype=module.param_dtype,
+            rngs=rngs,
+        )
+        setattr(module, name, projection)
+    for name, size in norm_sizes(module).items():
+        norm = nnx.RMSNorm(
+            size,
+            epsilon=module.norm_epsilon,
+            scale_init=scale_init,
+            param_dtype=module.param_dtype,
+            rngs=rngs,
+        )
+        setattr(module, name, norm)
+
+
+def _parts(module: Indexer | SparseAttention) -> Parts:
+    names = *projection_shapes(module, module.in_features), *norm_sizes(module)
+    return {name: getattr(module, name) for name in names}
 
 
 def _placed_like(array: ArrayLike, initial: jax.Array) -> jax.Array:

@@ -171,7 +171,7 @@ def test_linen_keeps_its_initialisers_and_their_partitioning():
     ("change", "message"),
     [
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "rope_scaling=.*llama3"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling=.*linear"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling=.*dynamic"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters=.*yarn"),
         ({"rope_parameters": {"rope_type": "default", "mrope_section": [2]}}, "mrope_section"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -181,13 +181,12 @@ def test_linen_keeps_its_initialisers_and_their_partitioning():
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"layer_types": ["sliding_attention"]}, "sliding_attention"),
         ({"attention_dropout": 0.1}, "attention_dropout"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"sparse_attention_config": {"sparse_score_type": "lse"}}, "sparse_score_type"),
         ({"model_type": "gemma2"}, "model_type .* 'gemma2'"),
         ({"hidden_size": None}, "lacks 'hidden_size'"),
         ({"attention_bias": True}, "lacks 'q_proj.bias'"),
         ({"model_type": "qwen3"}, "lacks 'q_norm.weight'"),
-        ({"model_type": "minimax_m3"}, "lacks 'sparse_num_index_heads' or 'index_n_heads'"),
+        ({"model_type": "minimax_m3"}, "lacks 'indexer.q_proj.weight' or 'index_q_proj.weight'"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_named(change, message):

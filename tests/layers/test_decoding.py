@@ -1,6 +1,7 @@
 """Decoding with the layer's cache."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -71,9 +72,90 @@ def test_prefill_in_chunks_whose_padding_passes_the_end():
     assert_close(np.concatenate(chunks, axis=1)[:, :30], expected)
 
     # One row starts afresh, while the other waits.
-    layer.cache_index[0] = 0
+    layer.reset_cache([0])
     assert_close(call(layer, X[::-1, :11], lengths=np.array([11, 0]))[0][0], expected[1, :11])
     assert layer.cache_index[...].tolist() == [11, 30]
+
+
+def test_left_padding_and_later_documents_match_the_packed_pass():
+    layer, traces = make_layer(), []
+    ids = np.array([[0] * 3 + [1] * 21 + [5] * 6, [0] * 14 + [1] * 16], np.int32)
+    layer.init_cache(X.shape)
+    step = nnx.jit(lambda layer, x, ids: traces.append(x.shape) or layer(x, None, ids, decode=True))
+
+    # The second row's padding spans three calls, and the fourth call has no ids.
+    steps = [
+        step(layer, X[:, n : n + 6], None if n == 18 else ids[:, n : n + 6])
+        for n in range(0, 30, 6)
+    ]
+    out, loss = (np.concatenate(each, axis=1) for each in zip(*steps, strict=True))
+    for row, tokens in ((0, slice(3, 24)), (0, slice(24, 30)), (1, slice(14, 30))):
+        assert_close((out[row, tokens], loss[row, tokens]), reference_layer(layer, X[row, tokens]))
+    assert len(traces) == 2
+
+    # Rolling back past a document's start returns to the document before it.
+    layer.roll_back_cache([12, 7])
+    again = step(layer, np.stack([X[0, 18:24], X[1, 23:29]]), None)[0]
+    assert_close(again, np.stack([out[0, 18:24], out[1, 23:29]]))
+
+
+def test_nothing_of_an_earlier_request_reaches_the_next():
+    layer = make_layer(decode=True)
+    layer.init_cache((2, 12, FEATURES))
+    call(layer, X[:, :11] * np.nan, lengths=np.full(2, 11))
+    layer.reset_cache()
+    out, loss = call(layer, X[:, :11], lengths=np.array([5, 0]))
+    assert_close((out[0, :5], loss[0, :5]), reference_layer(layer, X[0, :5]))
+    assert not out[0, 5:].any() | out[1].any() | loss[1].any()
+
+    # Padding that passes the capacity is no overrun.
+    out, _ = call(layer, X[:, 5:16], lengths=np.array([7, 0]))
+    assert_close(out[0], np.pad(reference_layer(layer, X[0, :12])[0][5:], ((0, 4), (0, 0))))
+
+
+@pytest.mark.parametrize("shape", [(2, 0, FEATURES), (0, 5, FEATURES)])
+@pytest.mark.parametrize("decode", [False, True])
+def test_no_tokens_give_empty_results(shape, decode):
+    layer = make_layer(out_features=7)
+    layer.init_cache(X.shape)
+    results = call(layer, np.zeros(shape, np.float32), decode=decode, return_block_indices=True)
+    assert [each.shape for each in results] == [(*shape[:2], *rest) for rest in ((7,), (), (2, 3))]
+    assert layer.cache_index[...].tolist() == [0, 0]
+
+
+def test_resetting_and_rolling_back_move_only_the_rows_named():
+    layer = make_layer()
+    layer.init_cache((3, 9, FEATURES))
+    for method, argument, expected in (
+        (layer.reset_cache, -1, [4, 5, 0]),
+        (layer.reset_cache, [], [4, 5, 6]),
+        (layer.reset_cache, np.array([True, False, True]), [0, 5, 0]),
+        (layer.roll_back_cache, 5, [0, 0, 1]),
+        (layer.roll_back_cache, [-1, 0, 2], [4, 5, 4]),
+    ):
+        layer.cache_index[...] = jnp.array([4, 5, 6], jnp.int32)
+        method(argument)
+        assert layer.cache_index[...].tolist() == expected
+    with pytest.raises(ValueError, match=r"rows is \[3\], but the cache has 3 rows"):
+        layer.reset_cache([3])
+    with pytest.raises(ValueError, match="counts must be an integer, or 3 of them"):
+        layer.roll_back_cache([1, 2])
+
+
+def test_fp8_index_keys_give_the_selection_of_the_full_pass():
+    fp8 = jnp.float8_e4m3fn
+    layer = make_layer(selection_dtype=fp8, index_cache_dtype=fp8)
+    layer.index_key_norm.scale[...] *= 300  # Some of the keys saturate.
+    out, _, blocks = call(layer, X, return_block_indices=True)
+    layer.init_cache(X.shape)
+    padded = np.pad(X, ((0, 0), (0, 2), (0, 0)))
+    for n in range(0, 30, 8):
+        keywords = {"decode": True, "return_block_indices": True, "lengths": np.full(2, 30 - n)}
+        found = call(layer, padded[:, n : n + 8], **keywords)
+        assert_close(found[0][:, : 30 - n], out[:, n : n + 8])
+        np.testing.assert_array_equal(found[2][:, : 30 - n], blocks[:, n : n + 8])
+    assert layer.cached_index_key[...].dtype == fp8
+    assert np.abs(np.float32(layer.cached_index_key[...])).max() == 448
 
 
 def test_a_step_reads_only_the_selected_blocks():
@@ -84,7 +166,7 @@ def test_a_step_reads_only_the_selected_blocks():
     is_read = (np.arange(30)[:, None] // layer.block_size == blocks[:, 29]).any(axis=-1)
     assert not is_read.all()
     for stored in (layer.cached_key, layer.cached_value):
-        stored[...] = jax.numpy.where(is_read[..., None, None], stored[...], np.nan)
+        stored[...] = jnp.where(is_read[..., None, None], stored[...], np.nan)
     assert_close(call(layer, X[:, 29:], decode=True)[0], expected[:, 29:])
 
 
@@ -120,6 +202,9 @@ def test_the_linen_twin_decodes():
         (out, _), state = step(state, x)
         outputs.append(out)
     assert_close(np.concatenate(outputs, axis=1), call(layer, X)[0])
+    _, state = twin.apply(state, [2, 3], method="roll_back_cache", mutable="cache")
+    _, state = twin.apply(state, [0], method="reset_cache", mutable="cache")
+    assert state["cache"]["cache_index"].tolist() == [0, 27]
     with pytest.raises(ValueError, match="call init with decode=True"):
         step({}, X)
 
@@ -130,7 +215,7 @@ def test_the_linen_twin_decodes():
         (None, {}, "call init_cache first"),
         ((2, 29, FEATURES), {}, "2 rows of 30 tokens, but the cache has 2 rows of at most 29"),
         ((3, 30, FEATURES), {}, "the cache has 3 rows"),
-        (X.shape, {"segment_ids": np.zeros((2, 30), int)}, "neither segment_ids"),
+        (X.shape, {"segment_ids": np.zeros((2, 31), int)}, r"segment_ids must be \[2, 30\]"),
         (X.shape, {"lengths": np.array([3])}, "lengths must be 2 integers"),
     ],
 )

@@ -1,0 +1,62 @@
+"""From a layer's input to the operands of attention: projections, norms and rotation."""
+
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+
+from jax_msa import core
+from jax_msa.core.promotion import usual_promotion
+from jax_msa.layers.checks import checked_positions
+from jax_msa.layers.options import IndexerOptions, LayerOptions
+from jax_msa.layers.parameters import INDEX_PARTS, head_shapes, norm_sizes
+from jax_msa.layers.rotary import rotate
+from jax_msa.parallel import ContextParallel
+
+Parts = Mapping[str, Callable[..., jax.Array]]  # the projections and norms, by name
+Heads = dict[str, jax.Array]  # the query, key, value, index query and index key, by name
+
+
+def rotary_positions(
+    x: jax.Array,
+    positions: jax.Array | None,
+    segment_ids: jax.Array | None,
+    context_parallel: ContextParallel | None = None,
+) -> jax.Array:
+    """The given positions, or else each token's count within its document."""
+    counts = core.token_positions(x, segment_ids, context_parallel)  # also checks its arguments
+    return counts if positions is None else checked_positions(positions, x)
+
+
+@usual_promotion()
+def project(options: IndexerOptions, parts: Parts, x: jax.Array, positions: jax.Array) -> Heads:
+    """The operands that `options` call for, each `[B, T, heads, channels]`, in one dtype."""
+    shapes, norms = head_shapes(options), norm_sizes(options)
+    # The index loss must not reshape the rest of the model: training diverges if it does.
+    flat = {
+        name: parts[name](jax.lax.stop_gradient(x) if name in INDEX_PARTS else x) for name in shapes
+    }
+    dtype = _common_dtype(options, x, flat)
+
+    def finish(name: str) -> jax.Array:
+        head, shape = flat[name], (*x.shape[:2], *shapes[name])
+        if name == "value":
+            return head.reshape(shape)
+        if size := norms.get(f"{name}_norm"):
+            head = head.reshape(shape) if size == shape[-1] else head
+            head = parts[f"{name}_norm"](head.astype(jnp.promote_types(head.dtype, jnp.float32)))
+        channels = options.index_rotary_dim
+        if name not in INDEX_PARTS and isinstance(options, LayerOptions):
+            channels = options.rotary_dim
+        rope = options.rope_theta, options.rope_scaling, options.rope_frequencies
+        return rotate(head.reshape(shape), positions, channels, *rope)
+
+    return {name: finish(name).astype(dtype) for name in shapes}
+
+
+def _common_dtype(options: IndexerOptions, x: jax.Array, projected: Heads) -> jnp.dtype:
+    """The layer's dtype. An adapter round a projection, such as `nnx.LoRA`, may return another."""
+    if options.dtype is not None:
+        return jax.dtypes.canonicalize_dtype(options.dtype)
+    dtypes = {array.dtype for array in projected.values()}
+    return dtypes.pop() if len(dtypes) == 1 else jnp.result_type(x.dtype, options.param_dtype)
