@@ -20,7 +20,7 @@ def choose_blocks(
     visibility: Visibility,
     options: Options,
 ) -> jax.Array:
-    """The forced blocks and the best of the rest, `[B, T, Hi, top_k_blocks]`, ascending."""
+    """The forced blocks and the best of the rest, `[B, T, Hi, top_k_blocks]`, in no order."""
     own = _own_block(visibility, options.block_size)
     first = jnp.arange(options.init_blocks, dtype=jnp.int32)
     parts = [
@@ -41,7 +41,7 @@ def choose_blocks(
     rows = index_query.shape[:3]
     parts = [jnp.broadcast_to(part, (*rows, part.shape[-1])) for part in parts]
     parts = [sharded_like(part, index_query) for part in parts]
-    return _ascending(jnp.concatenate(parts, axis=-1))
+    return jnp.maximum(jnp.concatenate(parts, axis=-1), -1)
 
 
 def accept_blocks(block_indices: jax.Array, visibility: Visibility, block_size: int) -> jax.Array:
@@ -52,7 +52,7 @@ def accept_blocks(block_indices: jax.Array, visibility: Visibility, block_size: 
         repeated = repeats_in_sorted(blocks)
     else:
         repeated = repeats(blocks)
-    return _ascending(jnp.where(repeated, -1, blocks))
+    return ascending(jnp.where(repeated, -1, blocks))
 
 
 def padded(blocks: jax.Array, count: int) -> jax.Array:
@@ -90,7 +90,7 @@ def _for_scoring(array: jax.Array, options: Options) -> jax.Array:
     return jnp.clip(array, -largest, largest).astype(options.selection_dtype)
 
 
-def _ascending(blocks: jax.Array) -> jax.Array:
+def ascending(blocks: jax.Array) -> jax.Array:
     """Distinct ids in ascending order, followed by -1 for each negative one."""
     places = jnp.arange(blocks.shape[-1], dtype=jnp.int32)
     unsigned = jnp.maximum(blocks, -1).astype(jnp.uint32)  # -1 becomes the greatest

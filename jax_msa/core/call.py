@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_msa.core import autodiff
-from jax_msa.core.blocks import accept_blocks, choose_blocks, padded
+from jax_msa.core.blocks import accept_blocks, ascending, choose_blocks, padded
 from jax_msa.core.context_parallel.exchange import Exchanging
 from jax_msa.core.context_parallel.positions import axis_sizes, shard_count
 from jax_msa.core.dispatch import Backend, choose_backend
@@ -21,6 +21,9 @@ from jax_msa.core.sharding.explicit_mesh import align, sharded_like
 from jax_msa.core.sharding.split import head_parts
 from jax_msa.manual_axes import varying_like
 from jax_msa.primitives import Primitives, Visibility
+
+UNSORTED_QUERIES = 16
+"""Sorted rows help many queries find the blocks that they share. Decoding skips the sort."""
 
 
 def attend(
@@ -116,8 +119,16 @@ def _blocks(
             )
         index_query, index_key = operands.index_query, operands.index_key
         blocks = choose_blocks(primitives, index_query, index_key, visibility, options)
-    blocks = checkpoint_name(checkpoint_name(blocks, SELECTION), CONTEXT)
+        if blocks.shape[1] <= UNSORTED_QUERIES:
+            blocks = _named_selection(blocks)
+            return blocks, padded(ascending(blocks), count)
+        blocks = ascending(blocks)
+    blocks = _named_selection(blocks)
     return blocks, padded(blocks, count)
+
+
+def _named_selection(blocks: jax.Array) -> jax.Array:
+    return checkpoint_name(checkpoint_name(blocks, SELECTION), CONTEXT)
 
 
 def _scale(given: float | None, query: jax.Array | None) -> float:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax_msa.cuda import support
 from jax_msa.cuda.key_major.plan import check_rows, pad
 from jax_msa.cuda.runtime.kernel import Fresh, Kernel, Tiled
-from jax_msa.kernels.abi import MERGE_WARPS, MOST_SPLITS, PANEL_BYTES, ROWS
+from jax_msa.kernels.abi import MOST_SPLITS, PANEL_BYTES, ROWS
 from jax_msa.primitives import Candidates, Visibility
 
 
@@ -59,14 +59,11 @@ def top_blocks(
         blocks=Fresh((*shape, splits * count), jnp.int32),
     )
     if splits > 1:
-        lists = batch * queries * heads
-        best = Kernel("merge_lists", index_query.dtype, {})(
-            (-(-lists // MERGE_WARPS), 1, 1),
+        best = Kernel("merge_lists", index_query.dtype, {"count": count})(
+            (batch * queries * heads, 1, 1),
             list_scores=best["scores"],
             list_blocks=best["blocks"],
-            rows=lists,
             splits=splits,
-            count=count,
             scores=Fresh((*shape, count), jnp.float32),
             blocks=Fresh((*shape, count), jnp.int32),
         )

@@ -24,8 +24,6 @@ COMBINE_CHANNELS = 8
 """The channels of one row that a thread of `combine` or `decode_combine` sums."""
 SPLIT_WARPS = 4
 """The tiles of one of `split`'s thread blocks."""
-MERGE_WARPS = 1
-"""The rows of one of `merge_lists`'s thread blocks."""
 MOST_SPLITS = 160
 """The most thread blocks that may divide one query's candidates between them."""
 
