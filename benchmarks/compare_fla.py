@@ -15,7 +15,8 @@ import torch
 from fla.ops.nsa import parallel_nsa
 
 from jax_msa.cli import cases, measure
-from jax_msa.cli.programs import SHAPES, Arrays, length
+from jax_msa.cli.inputs import Arrays
+from jax_msa.cli.shapes import SHAPES, length
 
 
 def peer_step(operands: Arrays, d_out: Any, blocks: Any, tokens: int) -> Callable[[], Arrays]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from jax_msa.cli.programs import length_text
+from jax_msa.cli.shapes import length_text
 
 Rows = list[dict[str, Any]]
 
@@ -20,6 +20,7 @@ def read_steps(paths: list[Path]) -> Rows:
     """The rows that time the plain step, shortest first."""
     lines = [line for path in paths for line in path.read_text().splitlines() if line.strip()]
     rows = [row for row in map(json.loads, lines) if row["variant"] in ("", "donated")]
+    rows = [row for row in rows if row.get("batch", 1) == 1]  # Older rows have no batch.
     steps = sorted((row for row in rows if "ms" in row), key=lambda row: row["length"])
     if not steps:
         raise ValueError("no row times the plain step; run `python -m jax_msa bench lengths`")

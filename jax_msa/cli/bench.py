@@ -1,7 +1,8 @@
-"""Time training steps beside cuDNN's dense causal attention.
+"""Time training and decoding steps beside cuDNN's dense attention.
 
-Inputs are normal random bfloat16 in a batch of one. A time is the median wall-clock time of
-synchronised calls after a warm one. Stages come from a profile of one more call.
+Inputs are normal random bfloat16. A time is the median wall-clock time of synchronised calls after
+a warm one. Stages come from a profile of one more call. Decoding runs a scan of dependent steps,
+and its figures are for one step.
 """
 
 import argparse
@@ -16,32 +17,40 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_msa.cli import cases, machine, measure
+from jax_msa.cli import cases, inputs, machine, measure
 from jax_msa.cli.cases import Case
 from jax_msa.cli.compile import fill_cache
-from jax_msa.cli.programs import SHAPES, Program, length
+from jax_msa.cli.inputs import Arrays
+from jax_msa.cli.programs import Program, compile_side_by_side
+from jax_msa.cli.shapes import SHAPES, length
 from jax_msa.cuda import support
 
 Row = dict[str, Any]
 
-_COLUMNS = {  # key: heading, format
-    "ms": ("ms", ".2f"),
-    "dense_ms": ("cuDNN ms", ".2f"),
-    "speedup": ("speed-up", ".2f"),
-    "tflops": ("TFLOP/s", ".1f"),
-    "workspace_gib": ("workspace GiB", ".2f"),
-    "total_gib": ("total GiB", ".2f"),
+_HEADINGS = {
+    "ms": "ms",
+    "dense_ms": "cuDNN ms",
+    "speedup": "speed-up",
+    "tflops": "TFLOP/s",
+    "workspace_gib": "workspace GiB",
+    "total_gib": "total GiB",
 }
+_CASE_WIDTH = 34
+_DENSE_SECONDS = 1  # a dense call that takes this long is timed once
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "\n".join(
         [
-            f"A case is <shape>-<length>[-<variant>]. Shapes: {', '.join(SHAPES)}. Variants:",
+            "A case is <shape>-[<rows>x]<length>[-<variant>][-<selections>], as in",
+            "m3-128K-gradient-drifting or m3-16x128K-decode.",
+            f"Shapes: {', '.join(SHAPES)}. Variants:",
             *(
                 f"  {name or '(none)':15}{each.description}"
-                for name, each in cases.VARIANTS.items()
+                for name, each in cases.PLAIN_VARIANTS.items()
             ),
+            "Selections, which are random otherwise:",
+            *(f"  {name:15}{description}" for name, description in cases.SELECTIONS.items()),
             "Groups:",
             *(f"  {name:15}{members}" for name, members in cases.GROUPS.items()),
         ]
@@ -55,25 +64,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=length,
         default="128K",
         metavar="LENGTH",
-        help="time cuDNN up to this length; 0 leaves it out (default: 128K)",
+        help="time cuDNN up to this many queries a row; 0 leaves it out (default: 128K)",
     )
-    add("--no-stages", action="store_true", help="do not profile")
+    add(
+        "--recorded",
+        metavar="FILE.npz",
+        help="selections from a model: integers named blocks, [tokens, index heads, 16]. Without "
+        "it, groups leave out their recorded cases",
+    )
+    profile = parser.add_mutually_exclusive_group().add_argument
+    profile("--no-stages", action="store_true", help="do not profile")
+    profile("--kernels", action="store_true", help="print each kernel's time and launches")
     add("--implementation", choices=["cuda", "xla"], help="default: the kernels, if they can run")
     add("--compile-only", action="store_true", help="fill the kernel cache, and time nothing")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    selected = cases.parse(arguments.cases)
+    selected = cases.parse(arguments.cases, with_recorded=arguments.recorded is not None)
     if arguments.repeats < 1:
         raise ValueError(f"--repeats is {arguments.repeats}, and must be at least 1")
     if arguments.compile_only:
-        selections = [case._replace(variant="select") for case in selected]  # make given indices
-        fill_cache(case.program("cuda") for case in dict.fromkeys(selected + selections))
+        programs = dict.fromkeys(each for case in selected for each in case.programs("cuda"))
+        fill_cache(program for program in programs if program.implementation == "cuda")
         return 0
+    recording = None if arguments.recorded is None else inputs.read_recording(arguments.recorded)
+    for case in selected:
+        cases.check_recording(case, recording)
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.97")  # a million tokens need it all
 
-    benchmark = Benchmark(arguments)
+    benchmark = Benchmark(arguments, recording)
     with contextlib.ExitStack() as stack:
         table, lines = sys.stdout, None
         if arguments.json == "-":
@@ -81,14 +101,15 @@ def run(arguments: argparse.Namespace) -> int:
         elif arguments.json:
             lines = stack.enter_context(open(arguments.json, "a"))
         print(benchmark.heading(), file=table, flush=True)
+        compile_side_by_side(program for case in selected for program in benchmark.programs(case))
         for case in selected:
             row, runner = benchmark.time(case)
             print(_table_row(row), file=table, flush=True)  # before a profiler can fail
             if runner and benchmark.profiles:
                 with _recording_failure(row, "profiler"):
-                    row |= measure.stages(measure.profile(runner.prepare()))
+                    row |= measure.stages(measure.profile(runner.prepare()), row["steps"])
             del runner  # frees its inputs
-            for note in _notes(row):
+            for note in _notes(row, arguments.kernels):
                 print(f"    {note}", file=table, flush=True)
             if lines:
                 print(json.dumps(row), file=lines, flush=True)
@@ -98,42 +119,49 @@ def run(arguments: argparse.Namespace) -> int:
 class Benchmark:
     """One run's settings and results."""
 
-    def __init__(self, arguments: argparse.Namespace) -> None:
+    def __init__(self, arguments: argparse.Namespace, recording: np.ndarray | None) -> None:
         obstacle, has_gpu = machine.gpu_obstacle(), support.nvidia_gpu() is not None
         if obstacle and arguments.implementation == "cuda":
             raise ValueError(f"the kernels cannot run: {obstacle}")
         self.implementation = arguments.implementation or ("xla" if obstacle else "cuda")
         self.build = machine.kernel_build() if self.implementation == "cuda" else "jnp"
         self.device = jax.local_devices()[0].device_kind
-        self.repeats = arguments.repeats
+        self.repeats, self.recording = arguments.repeats, recording
         self.dense_limit = arguments.dense_limit if has_gpu else 0
         self.profiles = has_gpu and not arguments.no_stages
         self.rows: dict[Case, Row] = {}
-        self._dense_ms: dict[tuple[str, int], float] = {}
+        self._dense_ms: dict[Program, float] = {}
 
     def heading(self) -> str:
-        headings = "".join(f"{heading:>{_width(heading)}}" for heading, _ in _COLUMNS.values())
+        headings = "".join(f"{heading:>{_width(heading)}}" for heading in _HEADINGS.values())
         return (
             f"{self.device}, jax {jax.__version__}, {self.implementation} ({self.build})\n"
-            f"{'case':26}{headings}"
+            f"{'case':{_CASE_WIDTH}}{headings}"
         )
+
+    def programs(self, case: Case) -> list[Program]:
+        """All that `time` runs for the case."""
+        dense = self._dense_program(case)
+        return case.programs(self.implementation) + ([dense] if dense else [])
 
     def time(self, case: Case) -> tuple[Row, measure.Runner | None]:
         """The case's row and, unless it failed, the means to run it again."""
         program = case.program(self.implementation)
         row: Row = {"case": case.name, **case._asdict(), "failures": {}}
-        row |= {"implementation": self.implementation, "build": self.build, "device": self.device}
+        row |= {"selections": case.selections, "steps": program.steps}
+        build = self.build if program.implementation == "cuda" else "jnp"
+        row |= {"implementation": program.implementation, "build": build, "device": self.device}
         row |= {"versions": machine.versions()}
         self.rows[case] = row
 
-        comparable = program.operation != "select_blocks" and "segment_ids" not in program.given
-        if comparable and case.length <= self.dense_limit:
+        if dense := self._dense_program(case):
             with _recording_failure(row, "cuDNN"):
-                row["dense_ms"] = self._time_dense(case)
+                row["dense_ms"] = self._time_dense(dense, case)
         with _recording_failure(row, "case"):
             row |= measure.memory_gib(program)
-            runner = measure.Runner(program, cases.given_arrays(case, self.implementation))
-            row["times_ms"] = measure.milliseconds(runner.prepare, self.repeats)
+            runner = measure.Runner(program, self._given(case), case.selections == "drifting")
+            times = measure.milliseconds(runner.prepare, self.repeats)
+            row["times_ms"] = [ms / program.steps for ms in times]
             row["ms"] = statistics.median(row["times_ms"])
             row["tflops"] = cases.useful_flops(program) / row["ms"] / 1e9
             if "dense_ms" in row:
@@ -142,24 +170,31 @@ class Benchmark:
                 row |= {"baseline": baseline["case"], "relative_time": row["ms"] / baseline["ms"]}
             if program.operation == "select_blocks" and program.selection_dtype:
                 found = runner.prepare()()[1]["block_indices"]
-                row["recall"] = recall(found, cases.random_selection(case, self.implementation))
+                row["recall"] = recall(found, cases.exact_selection(case, self.implementation))
             return row, runner
         return row, None
 
-    def _time_dense(self, case: Case) -> float:
-        key = case.shape, case.length
-        if key not in self._dense_ms:
-            program = Program("dense_attention", SHAPES[case.shape], case.length, "cudnn")
-            times = measure.milliseconds(measure.Runner(program, {}).prepare, self.repeats)
-            self._dense_ms[key] = statistics.median(times)
-        return self._dense_ms[key]
+    def _given(self, case: Case) -> Arrays:
+        return cases.given_arrays(case, self.implementation, self.recording)
+
+    def _dense_program(self, case: Case) -> Program | None:
+        program = case.program(self.implementation)
+        return program.dense() if (program.queries or case.length) <= self.dense_limit else None
+
+    def _time_dense(self, dense: Program, case: Case) -> float:
+        """Cases with the same dense program share one timing of it."""
+        if dense not in self._dense_ms:
+            runner = measure.Runner(dense, self._given(case) if dense.given else {})
+            times = measure.milliseconds(runner.prepare, self.repeats, _DENSE_SECONDS)
+            self._dense_ms[dense] = statistics.median(times) / dense.steps
+        return self._dense_ms[dense]
 
 
 def recall(found: Any, exact: Any) -> float:
-    """The share of the exact selection's blocks that `found` has too, both `[1, T, Hi, K]`.
+    """The fraction of the exact selection's blocks that `found` has too, both `[B, T, Hi, K]`.
 
-    The query's own block, which is the last and always taken, does not count. Long sequences are
-    sampled.
+    The query's own block, which is the last and always taken, does not count. Only the first row
+    is read, and a long one is sampled.
     """
     stride = found.shape[1] // 2**14 | 1
     found, exact = np.asarray(found)[0, ::stride], np.asarray(exact)[0, ::stride]
@@ -170,7 +205,7 @@ def recall(found: Any, exact: Any) -> float:
 
 @contextlib.contextmanager
 def _recording_failure(row: Row, part: str) -> Iterator[None]:
-    """One part's failure, for want of memory say, costs none of the other figures."""
+    """Notes an error, such as running out of memory, in the row, and lets the run go on."""
     try:
         yield
     except Exception as error:
@@ -181,22 +216,31 @@ def _width(heading: str) -> int:
     return max(len(heading) + 2, 10)
 
 
+def _number(value: float) -> str:
+    """Two decimals, or four where microseconds matter."""
+    return f"{value:.{2 if value >= 1 else 4}f}"
+
+
 def _table_row(row: Row) -> str:
     cells = (
-        f"{format(row[key], style) if key in row else '-':>{_width(heading)}}"
-        for key, (heading, style) in _COLUMNS.items()
+        f"{_number(row[key]) if key in row else '-':>{_width(heading)}}"
+        for key, heading in _HEADINGS.items()
     )
-    return f"{row['case']:26}{''.join(cells)}"
+    return f"{row['case']:{_CASE_WIDTH}}{''.join(cells)}"
 
 
-def _notes(row: Row) -> Iterator[str]:
+def _notes(row: Row, each_kernel: bool) -> Iterator[str]:
     if "baseline" in row:
         yield f"{row['relative_time']:.2f} times the time of {row['baseline']}"
     if "recall" in row:
         yield f"recall of the exact selection: {row['recall']:.1%}"
-    if "stages_ms" in row:
-        yield "ms by stage: " + ", ".join(
-            f"{name} {ms:.2f}" for name, ms in row["stages_ms"].items()
-        )
+    if "stages_ms" in row and each_kernel:
+        yield f"{'ms':>10}{'launches':>10}  kernel"
+        for key, prefix in [("stages_ms", ""), ("xla_kernels_ms", "xla: ")]:
+            for name, ms in sorted(row[key].items(), key=lambda item: -item[1]):
+                yield f"{_number(ms):>10}{row['launches'][name]:>10.4g}  {prefix}{name[:70]}"
+    elif "stages_ms" in row:
+        stages = (f"{name} {_number(ms)}" for name, ms in row["stages_ms"].items())
+        yield f"ms by stage: {', '.join(stages)}"
     for part, failure in row["failures"].items():
         yield f"{part} failed: {failure}"

@@ -6,21 +6,22 @@ Exits with 1 on a mismatch. Paste the output into a bug report.
 import argparse
 import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_msa.cli import machine
+from jax_msa.cli import inputs, machine
 from jax_msa.cli.compile import fill_cache
-from jax_msa.cli.programs import Arrays, Program, Shape, compiled
-from jax_msa.cli.shape_options import add_shape_options, chosen_shape
+from jax_msa.cli.inputs import Arrays
+from jax_msa.cli.programs import Program, SlicedOperands, compile_side_by_side, compiled
+from jax_msa.cli.shapes import Shape, add_shape_options, chosen_shape
 from jax_msa.cuda.runtime import cache, ffi
 
-_OPERATIONS = ("select_blocks", "sparse_attention", "warmup_attention")
+_DECODED_TOKENS = 4
 _ROUNDINGS = 4  # how far a row may be off, in units of its dtype's precision
-_PLACES = 8  # this many neighbouring places in a document have rows of about one size
+_NEIGHBOURS = 8  # this many consecutive tokens of a document have rows of about one size
 
 
 class Comparison(NamedTuple):
@@ -54,20 +55,33 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def programs(shape: Shape, implementation: str) -> list[Program]:
-    """Each operation on packed documents, the first of which has more blocks than are selected."""
-    length = sum(_document_lengths(shape))
-    return [Program(name, shape, length, implementation, ("segment_ids",)) for name in _OPERATIONS]
+    """Each operation on packed documents, the first of which has more blocks than are selected.
+
+    Then a step that XLA rewrites, and a step of decoding at the end of that first document.
+    """
+    packed = shape, sum(_document_lengths(shape)), implementation, ("segment_ids",)
+    decoding: Any = {"given": ("segment_ids", "query_offset"), "queries": _DECODED_TOKENS}
+    select, sparse = Program("select_blocks", *packed), Program("sparse_attention", *packed)
+    return [
+        select,
+        sparse,
+        Program("warmup_attention", *packed),
+        SlicedOperands("sparse_attention", *packed),
+        dataclasses.replace(select, **decoding),
+        dataclasses.replace(sparse, **decoding, forward_only=True, unused=("index_loss",)),
+    ]
 
 
 def report(programs: list[Program]) -> int:
     """Prints each comparison, and returns the exit status."""
     passed = True
+    compile_side_by_side(programs)
     print(f"\n{programs[0].shape}, {programs[0].length} tokens")
     for program in programs:
         for each in compare(program):
             verdict = "ok" if each.passed else "MISMATCH"
             figures = f"error {each.error:.1e}, limit {each.limit:.1e}"
-            print(f"{program.operation:18}{each.name:15}{figures}  {verdict}", flush=True)
+            print(f"{_label(program):28}{each.name:15}{figures}  {verdict}", flush=True)
             passed &= each.passed
     print("All results agree." if passed else "The kernels DISAGREE with the jnp implementation.")
     return int(not passed)
@@ -79,7 +93,11 @@ def compare(program: Program) -> Iterator[Comparison]:
     # Whole numbers give exact scores, so both implementations must select the very same blocks.
     operands |= {name: jnp.round(x) for name, x in operands.items() if name.startswith("index")}
     lengths = _document_lengths(program.shape)
-    given = {"segment_ids": np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)[None]}
+    given = {"segment_ids": inputs.segment_ids(lengths)}
+    positions = np.concatenate([np.arange(length) for length in lengths])
+    if program.queries:
+        given["query_offset"] = np.array([lengths[0] - program.queries], np.int32)
+        positions = positions[lengths[0] - program.queries : lengths[0]]
     found = _by_name(*compiled(program)(operands, cotangents, given))
 
     exact_shape = program.shape._replace(dtype="float32")
@@ -91,12 +109,17 @@ def compare(program: Program) -> Iterator[Comparison]:
     expected = _by_name(*run(*widened, given))
 
     limit = _ROUNDINGS * float(jnp.finfo(program.shape.dtype).eps)
-    places = np.concatenate([np.arange(length) for length in lengths])
     for name, values in expected.items():
         if name == "block_indices":
             yield Comparison(name, float(np.mean(found[name] != values)), 0)
         else:
-            yield Comparison(name, _worst_row_error(found[name], values, places), limit)
+            yield Comparison(name, _worst_row_error(found[name], values, positions), limit)
+
+
+def _label(program: Program) -> str:
+    if isinstance(program, SlicedOperands):
+        return f"{program.operation}, sliced"
+    return f"{program.operation}, decoding" if program.queries else program.operation
 
 
 def _document_lengths(shape: Shape) -> list[int]:
@@ -108,16 +131,17 @@ def _by_name(gradients: Arrays, results: Arrays) -> dict[str, np.ndarray]:
     return {name: np.asarray(array).astype(np.float32) for name, array in arrays.items()}
 
 
-def _worst_row_error(found: np.ndarray, expected: np.ndarray, places: np.ndarray) -> float:
+def _worst_row_error(found: np.ndarray, expected: np.ndarray, positions: np.ndarray) -> float:
     """The largest error of one head of one token, relative to its own size plus the usual size.
 
-    That is the size of all rows or, if larger, of those near the token's place in its document. A
-    first token's terms are many times the average, and leave their rounding where they cancel.
+    The usual size is that of all rows or, if larger, of rows at nearby `positions` in a document.
+    A document's first tokens sum large terms, whose rounding errors remain where the terms cancel.
     """
-    rows = len(places), -1, expected.shape[-1] if expected.ndim == 4 else 1
+    rows = len(positions), -1, expected.shape[-1] if expected.ndim == 4 else 1
     errors = np.linalg.norm((found - expected).reshape(rows), axis=-1)
     sizes = np.linalg.norm(expected.reshape(rows), axis=-1)
-    squares, runs = np.mean(sizes**2, axis=1), places // _PLACES
+    squares = np.mean(sizes**2, axis=1)
+    _, runs = np.unique(positions // _NEIGHBOURS, return_inverse=True)
     nearby = np.bincount(runs, squares) / np.bincount(runs)
     usual = np.sqrt(np.maximum(nearby[runs, None], squares.mean()))
     return float(np.max(errors / (sizes + usual)))

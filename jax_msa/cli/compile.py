@@ -1,22 +1,24 @@
 """Fill the kernel cache ahead of time. Needs CuTeDSL, but no GPU.
 
 Compiles for this machine's GPU or, where there is none, for JAX_MSA_ARCH (sm_90a, sm_100a or
-sm_103a). The kernels serve every length, batch size and packing, forward and backward, with or
+sm_103a). The kernels serve every length, batch size and packing, in training and decoding, with or
 without the index loss. JAX_MSA_CACHE_DIR moves the cache.
 """
 
 import argparse
+import dataclasses
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from jax_msa.cli import machine
 from jax_msa.cli.programs import RESULTS, Program
-from jax_msa.cli.shape_options import add_shape_options, chosen_shape
+from jax_msa.cli.shapes import add_shape_options, chosen_shape
 from jax_msa.cuda import support
 from jax_msa.cuda.runtime import cache
 
 OPERATIONS = ("sparse_attention", "warmup_attention", "block_sparse_attention", "select_blocks")
 _LENGTH = 32_768
+_FEW_QUERIES = [2**power for power in range(9)]  # Selection's tile shrinks to fit these.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,21 +30,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    fill_cache(
-        Program(
-            operation,
-            chosen_shape(arguments),
-            _LENGTH,
-            "cuda",
-            given=("block_indices",) if operation == "block_sparse_attention" else (),
-            unused=unused,
-            deterministic=arguments.deterministic,
-            selection_dtype=arguments.selection_dtype,
-        )
-        for operation in arguments.operations
-        for unused in [(), *[(name,) for name in RESULTS[operation] if len(RESULTS[operation]) > 1]]
-    )
+    fill_cache(program for name in arguments.operations for program in _programs(name, arguments))
     return 0
+
+
+def _programs(operation: str, arguments: argparse.Namespace) -> Iterator[Program]:
+    """Between them, these launch every kernel that the operation has for the chosen shape."""
+    step = Program(
+        operation,
+        chosen_shape(arguments),
+        _LENGTH,
+        "cuda",
+        given=("block_indices",) if operation == "block_sparse_attention" else (),
+        deterministic=arguments.deterministic,
+        selection_dtype=arguments.selection_dtype,
+    )
+    yield step
+    if len(RESULTS[operation]) > 1:
+        yield from (dataclasses.replace(step, unused=(name,)) for name in RESULTS[operation])
+        yield dataclasses.replace(step, unread=("index_loss",))
+    yield dataclasses.replace(step, queries=1, forward_only=True)
+    if step.selects:
+        for queries in _FEW_QUERIES:
+            yield dataclasses.replace(step, operation="select_blocks", queries=queries)
 
 
 def fill_cache(programs: Iterable[Program]) -> None:

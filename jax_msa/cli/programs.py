@@ -1,37 +1,21 @@
-"""The jitted programs that the commands time, check and compile, and random inputs for them."""
+"""The jitted programs that the commands time, check and compile."""
 
+import contextlib
+import dataclasses
 import functools
 import inspect
-import re
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from concurrent import futures
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 
 import jax_msa
+from jax_msa.cli.inputs import Arrays, normal_arrays
+from jax_msa.cli.shapes import Shape
 
-Arrays = dict[str, Any]  # arrays or their types, by name
-
-
-class Shape(NamedTuple):
-    """A layer's sizes and selection."""
-
-    query_heads: int
-    kv_heads: int
-    index_heads: int
-    index_key_heads: int = 1
-    head_size: int = 128
-    index_size: int = 128
-    block_size: int = 128
-    top_k_blocks: int = 16
-    local_blocks: int = 1
-    init_blocks: int = 0
-    dtype: str = "bfloat16"
-
-
-SHAPES = {"m3": Shape(64, 4, 4), "small": Shape(16, 2, 4)}
-
+_COMPILER_THREADS = futures.ThreadPoolExecutor(thread_name_prefix="jax_msa_compile")
 _MAIN, _INDEX = ("query", "key", "value"), ("index_query", "index_key")
 OPERANDS = {
     "sparse_attention": _MAIN + _INDEX,
@@ -47,34 +31,21 @@ RESULTS = {
     "select_blocks": ("block_indices",),
     "dense_attention": ("out",),
 }
-_UNITS = {"": 1, "K": 2**10, "M": 2**20}
-
-
-def length(text: str) -> int:
-    """Reads a number of tokens: 1000, 32K or 1M."""
-    if not (match := re.fullmatch(r"([0-9]+)([KM]?)", text.upper())):
-        raise ValueError(f"{text!r} is not a length such as 1000, 32K or 1M")
-    return int(match[1]) * _UNITS[match[2]]
-
-
-def length_text(tokens: int) -> str:
-    """The inverse of `length`."""
-    unit = [unit for unit, size in _UNITS.items() if tokens % size == 0][-1]
-    return f"{tokens // _UNITS[unit]}{unit}"
 
 
 def dense_attention(
     query: jax.Array, key: jax.Array, value: jax.Array, *, implementation: Any
 ) -> jax.Array:
-    """What sparse attention is timed against."""
+    """What sparse attention is timed against. Queries at the end of a cache read all of it."""
+    is_causal = query.shape[1] == key.shape[1]
     return jax.nn.dot_product_attention(
-        query, key, value, is_causal=True, implementation=implementation
+        query, key, value, is_causal=is_causal, implementation=implementation
     )
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Program:
-    """One operation on a batch of one, as `(operands, cotangents, given) -> (gradients, results)`.
+    """One operation, as `(operands, cotangents, given) -> (gradients, results)`.
 
     Each of the five is a dictionary of arrays by name.
     """
@@ -83,10 +54,15 @@ class Program:
     shape: Shape
     length: int
     implementation: str
-    given: tuple[str, ...] = ()  # of "block_indices" and "segment_ids"
-    unused: tuple[str, ...] = ()  # results that the program drops
+    given: tuple[str, ...] = ()  # of "block_indices", "segment_ids" and "query_offset"
+    batch: int = 1
+    queries: int | None = None  # of a row, if fewer than its `length` keys
+    forward_only: bool = False
+    unused: tuple[str, ...] = ()  # results that are neither returned nor differentiated
+    unread: tuple[str, ...] = ()  # results that are differentiated, but not returned
     deterministic: bool = False
     selection_dtype: str | None = None
+    index_key_dtype: str | None = None  # if not that of the other operands
     donate: bool = False  # lets each gradient overwrite its operand
 
     @property
@@ -95,24 +71,38 @@ class Program:
 
     @property
     def differentiated(self) -> list[str]:
-        return [] if self.operation == "select_blocks" else self.results
+        return [] if self.forward_only or self.operation == "select_blocks" else self.results
+
+    @property
+    def steps(self) -> int:
+        """How often one call of the program runs the operation."""
+        return 1
+
+    @property
+    def selects(self) -> bool:
+        scores_blocks = self.operation in ("sparse_attention", "select_blocks")
+        return scores_blocks and "block_indices" not in self.given
 
     def types(self) -> tuple[Arrays, Arrays, Arrays]:
         """The shapes and dtypes of the three arguments."""
-        shape = self.shape
+        shape, keys, queries = self.shape, self.length, self.steps * (self.queries or self.length)
         axes_and_dtypes = {
-            "query": ((shape.query_heads, shape.head_size), shape.dtype),
-            "key": ((shape.kv_heads, shape.head_size), shape.dtype),
-            "value": ((shape.kv_heads, shape.head_size), shape.dtype),
-            "index_query": ((shape.index_heads, shape.index_size), shape.dtype),
-            "index_key": ((shape.index_key_heads, shape.index_size), shape.dtype),
-            "out": ((shape.query_heads, shape.head_size), shape.dtype),
-            "index_loss": ((), "float32"),
-            "block_indices": ((shape.index_heads, shape.top_k_blocks), "int32"),
-            "segment_ids": ((), "int32"),
+            "query": ((queries, shape.query_heads, shape.head_size), shape.dtype),
+            "key": ((keys, shape.kv_heads, shape.head_size), shape.dtype),
+            "value": ((keys, shape.kv_heads, shape.head_size), shape.dtype),
+            "index_query": ((queries, shape.index_heads, shape.index_size), shape.dtype),
+            "index_key": (
+                (keys, shape.index_key_heads, shape.index_size),
+                self.index_key_dtype or shape.dtype,
+            ),
+            "out": ((queries, shape.query_heads, shape.head_size), shape.dtype),
+            "index_loss": ((queries,), "float32"),
+            "block_indices": ((queries, shape.index_heads, shape.top_k_blocks), "int32"),
+            "segment_ids": ((keys,), "int32"),
+            "query_offset": ((), "int32"),
         }
         types = {
-            name: jax.ShapeDtypeStruct((1, self.length, *axes), jnp.dtype(dtype))
+            name: jax.ShapeDtypeStruct((self.batch, *axes), jnp.dtype(dtype))
             for name, (axes, dtype) in axes_and_dtypes.items()
         }
         return (
@@ -121,10 +111,17 @@ class Program:
             {name: types[name] for name in self.given},
         )
 
-    def random_inputs(self) -> tuple[Arrays, Arrays]:
-        """Normal operands and cotangents, which depend only on their names and types."""
+    def random_inputs(self, drifting: bool = False) -> tuple[Arrays, Arrays]:
+        """Normal operands and cotangents; see `normal_arrays`."""
         operands, cotangents, _ = self.types()
-        return _normal_arrays(operands), _normal_arrays(cotangents)
+        return normal_arrays(operands, drifting), normal_arrays(cotangents)
+
+    def dense(self) -> "Program | None":
+        """The same work for cuDNN's dense attention, or None where nothing compares."""
+        if self.operation == "select_blocks" or "segment_ids" in self.given:
+            return None
+        sizes: Any = {"batch": self.batch, "forward_only": self.forward_only}
+        return Program("dense_attention", self.shape, self.length, "cudnn", **sizes)
 
     def trace(self) -> jax.stages.Traced:
         """The program, ready to lower. Tracing compiles the kernels that it needs."""
@@ -135,41 +132,127 @@ class Program:
         if not self.differentiated:
             return {}, forward(operands)
         results, pull_back = jax.vjp(forward, operands)
-        return pull_back(cotangents)[0], results
+        read = {name: array for name, array in results.items() if name not in self.unread}
+        return pull_back(cotangents)[0], read
 
     def _forward(self, operands: Arrays, given: Arrays) -> Arrays:
-        dense = self.operation == "dense_attention"
-        function: Any = dense_attention if dense else getattr(jax_msa, self.operation)
-        options = self.shape._asdict() | {
+        results = self._call(self.operation, operands | given)
+        return {name: results[name] for name in self.results}
+
+    def _call(self, operation: str, arguments: Arrays) -> Arrays:
+        """Calls a public function with those of the arguments and options that it takes."""
+        dense = operation == "dense_attention"
+        function: Any = dense_attention if dense else getattr(jax_msa, operation)
+        offered = self.shape._asdict() | arguments
+        offered |= {
             "implementation": self.implementation,
             "deterministic": self.deterministic,
             "selection_dtype": self.selection_dtype and jnp.dtype(self.selection_dtype),
         }
-        accepted = inspect.signature(function).parameters.keys() & options.keys()
-        values = function(**operands, **given, **{name: options[name] for name in accepted})
-        results = dict(zip(RESULTS[self.operation], jax.tree.leaves(values), strict=True))
-        return {name: results[name] for name in self.results}
+        accepted = inspect.signature(function).parameters.keys() & offered.keys()
+        values = function(**{name: offered[name] for name in accepted})
+        return dict(zip(RESULTS[operation], jax.tree.leaves(values), strict=True))
+
+
+class SlicedOperands(Program):
+    """The key and the value are slices of one array, which XLA fuses into the kernels' launches."""
+
+    def types(self) -> tuple[Arrays, Arrays, Arrays]:
+        operands, cotangents, given = super().types()
+        key = operands.pop("key")
+        del operands["value"]
+        operands["key_and_value"] = jax.ShapeDtypeStruct((2, *key.shape), key.dtype)
+        return operands, cotangents, given
+
+    def _run(self, operands: Arrays, cotangents: Arrays, given: Arrays) -> tuple[Arrays, Arrays]:
+        both = operands.pop("key_and_value")
+        return super()._run(operands | {"key": both[0], "value": both[1]}, cotangents, given)
+
+
+class Replay(Program):
+    """Attends over given blocks, and selects too, so that it costs what a whole step does."""
+
+    @property
+    def selects(self) -> bool:
+        return True
+
+    def _run(self, operands: Arrays, cotangents: Arrays, given: Arrays) -> tuple[Arrays, Arrays]:
+        gradients, results = super()._run(operands, cotangents, given)
+        return gradients, results | self._call("select_blocks", operands | given)
+
+
+@dataclasses.dataclass(frozen=True)
+class SimulatedShards(Program):
+    """Context parallelism in the zigzag layout, with all the shards on one device under `vmap`."""
+
+    strategy: Literal["all_gather", "ring"] = "ring"
+    shards: int = 8
+
+    def _forward(self, operands: Arrays, given: Arrays) -> Arrays:
+        parallel = {"context_parallel": jax_msa.ContextParallel("shards", self.strategy, "zigzag")}
+        on_a_shard = functools.partial(super()._forward, given=parallel)
+
+        def split(array: jax.Array) -> jax.Array:
+            return array.reshape(self.batch, self.shards, -1, *array.shape[2:])
+
+        # The inputs are random, so they can stand for tokens that are in zigzag order already.
+        shards = jax.tree.map(split, operands | given)
+        results = jax.vmap(on_a_shard, in_axes=1, out_axes=1, axis_name="shards")(shards)
+        return {name: jax.lax.collapse(array, 1, 3) for name, array in results.items()}
+
+
+class Decoding(Program):
+    """A `scan` over the last tokens of a cache, `queries` at a time, from `query_offset` on.
+
+    Each step's queries depend on the output of the step before, so that no two can overlap.
+    """
+
+    @property
+    def steps(self) -> int:
+        """Enough to hide the cost of the call, and so few that the cache hardly grows."""
+        assert self.queries is not None
+        return max(1, min(64, self.length // (16 * self.queries)))
+
+    def dense(self) -> Program:
+        changes: Any = {"selection_dtype": None, "index_key_dtype": None}
+        return dataclasses.replace(
+            self, operation="dense_attention", implementation="cudnn", **changes
+        )
+
+    def _forward(self, operands: Arrays, given: Arrays) -> Arrays:
+        attend = super()._forward
+        by_step = {
+            name: array.reshape(self.batch, self.steps, -1, *array.shape[2:]).swapaxes(0, 1)
+            for name, array in operands.items()
+            if name.endswith("query")
+        }
+
+        def step(carry: Any, queries: Arrays) -> tuple[Any, None]:
+            offset, previous = carry
+            nudge = previous[:, :, :1, :1] * 2**-10
+            queries = {name: array + nudge for name, array in queries.items()}
+            out = attend(operands | queries, {"query_offset": offset})["out"]
+            return (offset + self.queries, out), None
+
+        first = given["query_offset"], jnp.zeros_like(by_step["query"][0])
+        (_, out), _ = jax.lax.scan(step, first, by_step)
+        return {"out": out}
+
+
+def compiled(program: Program) -> jax.stages.Compiled:
+    """The program, for this machine's first device."""
+    return _compilation(program).result()
+
+
+def compile_side_by_side(programs: Iterable[Program]) -> None:
+    """Compiles on all cores. A program's error is raised when `compiled` is asked for it."""
+    started = []
+    for program in programs:
+        with contextlib.suppress(Exception):
+            started.append(_compilation(program))
+    futures.wait(started)
 
 
 @functools.cache
-def compiled(program: Program) -> jax.stages.Compiled:
-    """The program, for this machine's first device."""
-    return program.trace().lower().compile()
-
-
-def _normal_arrays(types: Arrays) -> Arrays:
-    seeds = (*_MAIN, *_INDEX, "out", "index_loss")
-    return {
-        name: _normal(seeds.index(name), kind.shape, kind.dtype) for name, kind in types.items()
-    }
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _normal(seed: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    """`[1, T, ...]`, drawn a few tokens at a time so that no float32 copy of it is ever held."""
-
-    def token(position: jax.Array) -> jax.Array:
-        key = jax.random.fold_in(jax.random.key(seed), position)
-        return jax.random.normal(key, shape[2:], jnp.float32).astype(dtype)
-
-    return jax.lax.map(token, jnp.arange(shape[1]), batch_size=2048)[None]
+def _compilation(program: Program) -> futures.Future[jax.stages.Compiled]:
+    return _COMPILER_THREADS.submit(program.trace().lower().compile)

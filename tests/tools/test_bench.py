@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 
 import plot_lengths
-from jax_msa.cli import bench, cases, machine, main, measure, programs
+from jax_msa.cli import bench, cases, inputs, machine, main, measure, programs, shapes
 from jax_msa.cli.cases import Case
 from jax_msa.cuda import support
 
-TINY = programs.Shape(4, 2, 2, head_size=16, index_size=16, block_size=4, top_k_blocks=4)
+TINY = shapes.Shape(4, 2, 2, head_size=16, index_size=16, block_size=4, top_k_blocks=4)
 
 
 @pytest.fixture(autouse=True)
 def tiny(monkeypatch):
     """Adds a shape that needs no GPU, and hides the GPU if there is one."""
-    monkeypatch.setitem(programs.SHAPES, "tiny", TINY)
+    monkeypatch.setitem(shapes.SHAPES, "tiny", TINY)
     monkeypatch.setattr(support, "nvidia_gpu", lambda: None)
     monkeypatch.setattr(measure, "_LEAST_SECONDS", 0)
     monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.75")
@@ -60,7 +60,7 @@ def test_failures_cost_no_other_figure(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(machine, "gpu_obstacle", lambda: "this is a test")
     monkeypatch.setattr(programs, "dense_attention", None)
     monkeypatch.setattr(measure, "profile", lambda _: jax.profiler.ProfileData.from_text_proto(""))
-    monkeypatch.setitem(programs.SHAPES, "odd", TINY._replace(kv_heads=3))
+    monkeypatch.setitem(shapes.SHAPES, "odd", TINY._replace(kv_heads=3))
     path = tmp_path / "results.jsonl"
     path.write_text('{"earlier": "run"}\n')
 
@@ -92,7 +92,31 @@ def test_dense_attention_is_timed_once_and_within_its_limit(capsys, monkeypatch)
     assert "dense_ms" not in step
 
 
-def test_stages_sum_gpu_events_by_kernel_name():
+def test_a_decoding_row_is_for_one_step_and_can_list_its_kernels(capsys, monkeypatch):
+    dense = programs.dense_attention
+    monkeypatch.setattr(support, "nvidia_gpu", object)
+    monkeypatch.setattr(machine, "gpu_obstacle", lambda: "this is a test")
+    monkeypatch.setattr(
+        programs,
+        "dense_attention",
+        lambda query, key, value: dense(query, key, value, implementation="xla"),
+    )
+    monkeypatch.setattr(measure, "milliseconds", lambda prepare, *_: prepare()() and [8.0])
+    monkeypatch.setattr(measure, "profile", lambda _: gpu_trace())
+    assert main(["bench", "tiny-2x256-decode4-drifting", "--kernels", "--dense-limit", "4"]) == 0
+    row, _, *kernels = (line.split() for line in capsys.readouterr().out.splitlines()[2:])
+    assert row[:4] == ["tiny-2x256-decode4-drifting", "2.00", "2.00", "1.00"]  # 4 steps in 8 ms
+    assert kernels[0] == ["1.00", "0.5", "backward"]
+    assert kernels[-1] == ["1.00", "0.25", "xla:", "fusion_3"]
+
+
+def test_a_slow_baseline_is_timed_once():
+    calls = []
+    assert len(measure.milliseconds(lambda: lambda: calls.append(1), 3, most_seconds=1e-12)) == 1
+    assert len(calls) == 2
+
+
+def gpu_trace():
     kernels = ["kernel_msa_backward_Map_0", "msa_index_backward_1", "msa_backward", "fusion_3"]
     names = "".join(
         f'event_metadata {{ key: {i} value {{ id: {i} name: "{name}" }} }}'
@@ -101,15 +125,21 @@ def test_stages_sum_gpu_events_by_kernel_name():
     events = "".join(
         f"events {{ metadata_id: {i} duration_ps: {i}000000000 }}" for i in range(1, 5)
     )
-    trace = jax.profiler.ProfileData.from_text_proto(f"""
+    return jax.profiler.ProfileData.from_text_proto(f"""
         planes {{ name: "/host:CPU" {names} lines {{ name: "Stream" {events} }} }}
         planes {{ name: "/device:GPU:0" {names}
             lines {{ name: "Stream #13(Compute)" {events} }} lines {{ name: "XLA Ops" {events} }} }}
     """)
+
+
+def test_stages_sum_gpu_events_by_kernel_name():
+    trace = gpu_trace()
     assert measure.stages(trace) == {
         "stages_ms": {"backward": 4, "index_backward": 2, "xla": 4},
         "xla_kernels_ms": {"fusion_3": 4},
+        "launches": {"backward": 2, "index_backward": 1, "xla": 1, "fusion_3": 1},
     }
+    assert measure.stages(trace, steps=4)["stages_ms"]["backward"] == 1
 
 
 def test_a_profile_can_be_read():
@@ -127,7 +157,7 @@ def test_useful_flops_give_the_known_floors(name, floor_ms):
 
 
 def test_inputs_need_no_large_temporary():
-    generator = programs._normal.lower(0, (1, 2**20, 64, 128), jax.numpy.bfloat16).compile()
+    generator = inputs._normal.lower(0, (1, 2**20, 64, 128), jax.numpy.bfloat16).compile()
     memory = generator.memory_analysis()
     assert memory.temp_size_in_bytes < memory.output_size_in_bytes / 16
 
@@ -147,9 +177,9 @@ def test_skewed_selections_keep_the_number_of_blocks():
 
 
 def test_packed_documents_fill_the_sequence():
-    lengths = cases.document_lengths(2**17)
+    lengths = inputs.document_lengths(2**17)
     assert (sum(lengths), min(lengths), max(lengths)) == (2**17, 100, 60_000)
-    assert [sum(cases.document_lengths(total)) for total in (1, 101, 256)] == [1, 101, 256]
+    assert [sum(inputs.document_lengths(total)) for total in (1, 101, 256)] == [1, 101, 256]
 
 
 def test_recall_leaves_out_the_own_block():
@@ -169,9 +199,13 @@ def test_groups_name_each_case_once():
     ("arguments", "message"),
     [
         (["m4-8K"], "'m4-8K' is not a case"),
-        (["m3-8K-fast"], "a variant of deterministic"),
+        (["m3-8K-fast"], "a variant of gradient"),
         (["m3"], "'m3' is not a case"),
         (["m3-0"], "a length from 1 to 16M"),
+        (["m3-8K-recorded"], "pass --recorded"),
+        (["m3-0x8K"], "is not a"),
+        (["m3-1000-ring8"], "a multiple of 16"),
+        (["m3-1K-prefill4K"], "longer than its 4096 queries"),
         (["m3-8G"], "'8G' is not a length"),
         (["--repeats", "0"], "must be at least 1"),
         (["--implementation", "cuda"], "JAX has no NVIDIA GPU"),

@@ -7,14 +7,14 @@ import sys
 import numpy as np
 import pytest
 
-from jax_msa.cli import COMMANDS, check, machine, main, programs
+from jax_msa.cli import COMMANDS, check, machine, main, shapes
 from jax_msa.cuda import support
 from jax_msa.cuda.runtime import cache, ffi
 from tests.support.configurations import GROUP4
 
 needs_compiler = pytest.mark.skipif(not cache.compiler_version(), reason="CuTeDSL is not installed")
 
-TINY = programs.Shape(4, 2, 2, head_size=64, index_size=64, block_size=8, top_k_blocks=3)
+TINY = shapes.Shape(4, 2, 2, head_size=64, index_size=64, block_size=8, top_k_blocks=3)
 GROUP4_OPTIONS = ["--shape", "small", "--top-k-blocks", str(GROUP4.top_k_blocks)]
 
 # Lowers what a user might run after `compile`, at other sizes and as if CuTeDSL were absent.
@@ -33,7 +33,7 @@ def gradients(used):
         return sum(results(*operands, **extras)[i].sum() for i in used)
     return jax.grad(loss, range(5))
 
-for batch, queries, keys in [(3, 1, 700), (2, 100, 100), (1, 2**20, 2**20)]:
+for batch, queries, keys in [(3, 1, 700), (1, 20, 9000), (2, 100, 100), (1, 2**20, 2**20)]:
     sizes = [(queries, 16), (keys, 2), (keys, 2), (queries, 4), (keys, 1)]
     operands = [jax.ShapeDtypeStruct((batch, *size, 128), jnp.bfloat16) for size in sizes]
     ids, sinks = jax.ShapeDtypeStruct((batch, keys), "int32"), jnp.zeros(16)
@@ -87,7 +87,7 @@ def test_compile_fails_if_the_cache_cannot_be_written(monkeypatch, capsys, tmp_p
     ("arguments", "operations"),
     [
         (["bench", "m3-1M-attention"], ["block_sparse_attention", "select_blocks"]),
-        (["check"], ["select_blocks", "sparse_attention", "warmup_attention"]),
+        (["check"], [each.operation for each in check.programs(TINY, "xla")]),
     ],
 )
 def test_compile_only_covers_what_the_command_runs(monkeypatch, arguments, operations):
@@ -142,12 +142,13 @@ def test_check_passes_on_the_kernels(capsys, pytestconfig):
 
 def test_check_accepts_rounding(capsys):
     assert check.report(check.programs(TINY, "xla")) == 0
-    assert capsys.readouterr().out.count(" ok\n") == 1 + 7 + 7
+    assert capsys.readouterr().out.count(" ok\n") == 1 + 7 + 7 + 7 + 1 + 1
 
 
+@pytest.mark.slow
 def test_check_accepts_the_rounding_of_a_long_document_s_first_tokens():
     """One head's query gradient nearly cancels there, and is off by 3.6% of the average row."""
-    shape = programs.SHAPES["m3"]._replace(head_size=64)
+    shape = shapes.SHAPES["m3"]._replace(head_size=64)
     assert check.report(check.programs(shape, "xla")[1:2]) == 0
 
 
