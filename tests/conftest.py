@@ -33,6 +33,7 @@ import pytest
 from tests.support.configurations import Configuration
 
 jax.config.update("jax_num_cpu_devices", 8)
+pytest_plugins = ["tests.cuda.late_loads"]
 
 
 def pytest_addoption(parser):
