@@ -1,62 +1,30 @@
 """Block selection: index scores, their maximum over each block, and a running top-k.
 
-A thread block keeps a run of index queries in registers, and streams the blocks of their documents
+A thread block holds a run of index queries, and streams the blocks of their documents
 past them. Where queries are few, several thread blocks divide those blocks between them, and
 `merge_lists` joins their results.
 """
 
-import contextlib
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from cutlass import Float32, Int32, Uint32, cute
+from cutlass import Float32, Int32, cute
 
 from jax_msa.kernels.abi import ROWS
-from jax_msa.kernels.base import DeviceKernel
 from jax_msa.kernels.device import fragments, ptx
-from jax_msa.kernels.device.flow import Registers, Variable, when
-from jax_msa.kernels.device.memory import Global, SharedMemory, SmemTile, async_proxy_fence
-from jax_msa.kernels.device.pipeline import BarrierRing, TensorMap, Turns, specialize
+from jax_msa.kernels.device.flow import Registers, Variable
+from jax_msa.kernels.device.memory import Global, SharedMemory
+from jax_msa.kernels.device.pipeline import TensorMap, specialize
 from jax_msa.kernels.selection.ranking import Ranking, own_peak
 from jax_msa.kernels.selection.rows import NO_DOCUMENT, Problem, Rows
-
-_RESERVED_BYTES = 2048
-"""Of a thread block's shared memory: the driver's part, and the barriers."""
-
-
-class _KeyRing(NamedTuple):
-    blocks: SmemTile
-    filled: BarrierRing
-    released: BarrierRing
-
-    def stage(self, use: Int32) -> SmemTile:
-        return self.blocks.copy(ptx.divide(use, self.filled.stages)[1])
+from jax_msa.kernels.selection.scoring import RegisterScorer, Scorer, ScoringKernel
+from jax_msa.kernels.selection.tcgen05_scoring import Tcgen05Scorer
 
 
 @dataclass(frozen=True)
-class Select(DeviceKernel):
-    row_bytes: int
-    block_size: int
+class Select(ScoringKernel):
     count: int
-    rows: int
-    """The queries of a thread block: 256, 128 or, in decoding, 64."""
-    width: int
-    """The keys of a product, a block or a part of one. Long lists need the smaller sizes."""
-
-    @property
-    def consumers(self) -> int:
-        return min(2, self.rows // ROWS)
-
-    @property
-    def threads(self) -> int:
-        return (self.consumers + 1) * ptx.WARPGROUP
-
-    @property
-    def ctas_per_sm(self) -> int:
-        """In decoding thread blocks are brief, so one's start should overlap another's loads."""
-        fit = self.shared_budget // (2 * self.block_size * self.row_bytes + _RESERVED_BYTES)
-        return min(fit, 2) if self.consumers == 1 else 1
 
     @property
     def _consumer_registers(self) -> int:
@@ -75,40 +43,27 @@ class Select(DeviceKernel):
         **problem: Any,
     ) -> None:
         """Takes the fields of `Problem` too. The results are `[B, T, heads, splits, count]`."""
-        room = self.shared_budget // self.ctas_per_sm - _RESERVED_BYTES
-        stages = min(4 if self.consumers == 2 else 8, room // (self.block_size * self.row_bytes))
-        ring = _KeyRing(
-            shared.tile(self.block_size, self.row_bytes, stages),
-            BarrierRing(shared, stages, arrivals=1),
-            BarrierRing(shared, stages, arrivals=4 * self.consumers),
-        )
+        scorer = (Tcgen05Scorer if self.instruction == "tcgen05" else RegisterScorer)(self, shared)
         rows = Rows(Problem(**problem), self.rows, self.block_size)
         specialize(
-            lambda: self._produce(ring, rows, index_key),
+            lambda: scorer.produce(index_key, lambda: self._corners(rows)),
             lambda consumer: self._consume(
-                ring, rows, consumer, index_query, problem["keys"], scores, blocks
+                scorer, rows, consumer, index_query, problem["keys"], scores, blocks
             ),
             self.consumers,
             self._consumer_registers,
             self.ctas_per_sm,
         )
 
-    def _produce(self, ring: _KeyRing, rows: Rows, index_key: TensorMap) -> None:
-        with when(ptx.warp() == 0):
-            key_head, uses = rows.key_head, Variable(0)
-            for start, candidates in rows.documents():
-                for block in candidates:
-                    stage, filled = ring.stage(uses.value), ring.filled[uses.value]
-                    ring.released.wait_for_reuse(uses.value)
-                    filled.arrive(stage.size)
-                    with when(ptx.lane() == 0):
-                        corner = [rows.batch, start + block * self.block_size, key_head, Int32(0)]
-                        index_key.copy_tile(stage, corner, filled)
-                    uses.value += 1
+    def _corners(self, rows: Rows) -> Iterator[list[Int32]]:
+        key_head = rows.key_head
+        for start, candidates in rows.documents():
+            for block in candidates:
+                yield [rows.batch, start + block * self.block_size, key_head, Int32(0)]
 
     def _consume(
         self,
-        ring: _KeyRing,
+        scorer: Scorer,
         rows: Rows,
         consumer: Int32,
         index_query: Global,
@@ -116,7 +71,7 @@ class Select(DeviceKernel):
         scores: Global,
         blocks: Global,
     ) -> None:
-        bands = self.rows // (self.consumers * ROWS)
+        bands = self.bands
 
         def row(band: Int32 | int, half: Int32 | int) -> Int32:
             return (consumer * bands + band) * ROWS + fragments.own_row(half)
@@ -131,8 +86,8 @@ class Select(DeviceKernel):
             places, present = zip(*(rows.locate(row(band, half)) for half in (0, 1)), strict=True)
             sources = [index_query.row(i, self.row_bytes // index_query.itemsize) for i in places]
             operands.append(fragments.load_global(sources, self.row_bytes, present))
-        ranking, uses = Ranking(self.count), Variable(0)
-        turns = Turns(consumer) if self.consumers == 2 else None
+        scorer.begin(consumer, operands)
+        ranking = Ranking(self.count)
         peaks, scored, last = Registers(Float32, 2 * bands, 0.0), Variable(0), Variable(0)
 
         def rank() -> None:
@@ -143,17 +98,10 @@ class Select(DeviceKernel):
             own_start, own_last = rows.candidates(ranked_row())
             last.value, scored.value = ptx.where(own_start == start, own_last, -1), NO_DOCUMENT
             for block in candidates:
-                ring.filled[uses.value].wait()
-                stage, first = ring.stage(uses.value), start + block * self.block_size
-                peaks.assign(self._score(operands, stage, first, keys, turns, meanwhile=rank))
-                if self.instruction != "wgmma":
-                    async_proxy_fence()
-                ring.released[uses.value].arrive()
+                peaks.assign(scorer.peaks(start + block * self.block_size, keys, meanwhile=rank))
                 scored.value = block
-                uses.value += 1
             rank()
-        if turns:
-            turns.close()
+        scorer.end()
 
         place, present = rows.locate(ranked_row())
         writes = present & ((ptx.lane() & 3) < 2 * bands)
@@ -161,37 +109,3 @@ class Select(DeviceKernel):
         for array, values in ((scores, ranking.scores), (blocks, ranking.blocks)):
             for index, value in enumerate(values):
                 (array.row(own_list, self.count) + index).store([value], writes)
-
-    def _score(
-        self,
-        operands: list[list[Int32]],
-        block: SmemTile,
-        first_key: Int32,
-        keys: Int32,
-        turns: Turns | None,
-        meanwhile: Callable[[], None],
-    ) -> list[Float32]:
-        """The peak of each of the thread's rows over its columns of a block."""
-        peaks: dict[tuple[int, int], Float32] = {}
-        for band, operand in enumerate(operands):
-            for part in range(self.block_size // self.width):
-                with turns.turn() if turns else contextlib.nullcontext():
-                    products = self.matrix.start(operand, block.band(part, self.width).T)
-                if not peaks:
-                    meanwhile()
-                self.matrix.finish(products)
-                if self.width < ROWS:  # Left free to overlap the parts, ptxas would spill.
-                    products.assign(ptx.scheduling_fence(list(products)))
-                self._hide_absent_keys(products, first_key + part * self.width, keys)
-                for half in range(2):
-                    values = fragments.row_values(list(products), half)
-                    earlier = [peaks[band, half]] if part else []
-                    peaks[band, half] = ptx.reduce(ptx.maximum, values + earlier)
-        return list(peaks.values())
-
-    def _hide_absent_keys(self, products: Registers, first: Int32, keys: Int32) -> None:
-        """A block may reach past either end of a shard's keys."""
-        with when((first < 0) | (first + self.width > keys)):
-            for index, product in enumerate(products):
-                present = Uint32(first + fragments.own_column(index)) < Uint32(keys)
-                products[index] = ptx.where(present, product, -ptx.INFINITY)
