@@ -22,7 +22,7 @@ from typing import Any
 from jax_msa.cli import cases
 
 Row = dict[str, Any]
-Figures = dict[str, Row]  # by case, with "@mma_sync" or "@xla" where that is not the usual build
+Figures = dict[str, Row]  # by case, with "@mma_sync" or "@xla" for a build, or "@vllm" for a peer
 
 ROOT = Path(__file__).resolve().parent.parent
 _TABLE = re.compile(
@@ -48,6 +48,8 @@ COLUMNS: dict[str, tuple[str, str, Callable[[Any], str]]] = {  # heading, key of
     "dense_ms": ("dense cuDNN, ms", "dense_ms", number),
     "us": ("µs", "ms", microseconds),
     "dense_us": ("dense cuDNN, µs", "dense_ms", microseconds),
+    "peer_ms": ("peer, ms", "peer_ms", number),
+    "peer_us": ("peer, µs", "peer_ms", microseconds),
     "speedup": ("speed-up", "speedup", number),
     "tflops": ("useful TFLOP/s", "tflops", number),
     "workspace_gib": ("workspace, GiB", "workspace_gib", number),
@@ -74,6 +76,8 @@ def read_figures(paths: Iterable[Path]) -> Figures:
 
 
 def _name(row: Row) -> str:
+    if "peer" in row:
+        return f"{row['case']}@{row['peer']}"
     if row["build"].endswith("mma_sync"):
         return f"{row['case']}@mma_sync"
     is_unusual = row["build"] == "jnp" and "xla" not in row["variant"]
@@ -81,10 +85,8 @@ def _name(row: Row) -> str:
 
 
 def _stored(row: Row) -> Row:
-    selections = cases.VARIANTS[row["variant"]].selections  # Older rows do not say.
-    return {key: value for key, value in row.items() if key not in _UNUSED} | {
-        "selections": selections
-    }
+    kept = {key: value for key, value in row.items() if key not in _UNUSED}
+    return kept | {"selections": cases.VARIANTS[row["variant"]].selections}  # 0.1.0 wrote none.
 
 
 def rewrite(page: str, figures: Figures) -> str:
