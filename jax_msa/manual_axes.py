@@ -13,6 +13,11 @@ from jax.typing import DTypeLike
 Tree = TypeVar("Tree")
 
 
+def as_axes(names: Hashable) -> tuple[Any, ...]:
+    """An axis name, or an entry of a `PartitionSpec`, as a tuple of names."""
+    return () if names is None else names if isinstance(names, tuple) else (names,)
+
+
 def varying_axes(*trees: Any) -> frozenset[Hashable]:
     """The mesh axes over which any array in `trees` varies."""
     types = map(jax.typeof, jax.tree.leaves(trees))

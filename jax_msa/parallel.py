@@ -10,12 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jax_msa.manual_axes import as_axes
+
 __all__ = ["ContextParallel", "unzigzag", "zigzag"]
 
 
 @dataclasses.dataclass(frozen=True)
 class ContextParallel:
-    """How a sequence is split inside `jax.shard_map`, and how its shards exchange keys.
+    """How a sequence is split over a mesh, and how its shards exchange keys.
+
+    Under plain `jit` the arrays are the whole sequence. Inside a `jax.shard_map` over `axis_name`
+    they are one shard.
 
     Attributes:
       axis_name: the mesh axis (or tuple of axes, or named `vmap` axis) that splits the sequence.
@@ -23,11 +28,19 @@ class ContextParallel:
         that memory per device falls with the number of shards.
       layout: `"contiguous"` if shard `i` holds the `i`-th part of the sequence, or `"zigzag"` if
         the arrays went through `zigzag`, which evens out the causal work.
+      gather_axis: for a ring, the last axis (or axes) of `axis_name`. Keys are gathered over it
+        and passed round the others, so name the axis with the fast links.
+      shards_per_step: for a ring without `gather_axis`, how many shards' keys a step visits. It
+        divides the number of shards. Fewer take less memory and more time. By default, a step
+        visits up to four times the bytes of a shard's queries.
     """
 
     axis_name: Hashable
     strategy: Literal["all_gather", "ring"] = "all_gather"
     layout: Literal["contiguous", "zigzag"] = "contiguous"
+    _: dataclasses.KW_ONLY
+    gather_axis: Hashable | None = None
+    shards_per_step: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.axis_name, Hashable) or self.axis_name is None:
@@ -36,6 +49,22 @@ class ContextParallel:
             raise ValueError(f"strategy is {self.strategy!r}; use 'all_gather' or 'ring'.")
         if self.layout not in ("contiguous", "zigzag"):
             raise ValueError(f"layout is {self.layout!r}; use 'contiguous' or 'zigzag'.")
+        names = as_axes(self.axis_name)
+        if not names or len(set(names)) < len(names):
+            raise ValueError(f"axis_name is {names!r}; name at least one axis, and each only once.")
+        given = [n for n in ("gather_axis", "shards_per_step") if getattr(self, n) is not None]
+        if given and self.strategy != "ring":
+            raise ValueError(f"{given[0]} needs strategy='ring', but that is {self.strategy!r}.")
+        if len(given) == 2:
+            raise ValueError("gather_axis and shards_per_step both set a step's size; pass one.")
+        if self.shards_per_step is not None:
+            _check_count("shards_per_step", self.shards_per_step)
+        gathered = as_axes(self.gather_axis)
+        if self.gather_axis is not None and names[-len(gathered) :] != gathered:
+            raise ValueError(
+                f"gather_axis is {self.gather_axis!r}; it must end axis_name, {names!r}, "
+                "so that the shards that it gathers are neighbours in the sequence."
+            )
 
 
 def zigzag(x: ArrayLike, shards: int, axis: int = 1) -> jax.Array:
@@ -53,11 +82,15 @@ def unzigzag(x: ArrayLike, shards: int, axis: int = 1) -> jax.Array:
     return _reorder(x, sorted(range(len(order)), key=order.__getitem__), axis)
 
 
+def _check_count(name: str, count: int) -> None:
+    if not isinstance(count, numbers.Integral) or isinstance(count, bool):
+        raise TypeError(f"{name} is {count!r}; it must be a static Python int.")
+    if count < 1:
+        raise ValueError(f"{name} is {count}; it must be at least 1.")
+
+
 def _zigzag_order(shards: int) -> list[int]:
-    if not isinstance(shards, numbers.Integral) or isinstance(shards, bool):
-        raise TypeError(f"shards is {shards!r}; it must be a static Python int.")
-    if shards < 1:
-        raise ValueError(f"shards is {shards}; it must be at least 1.")
+    _check_count("shards", shards)
     return [piece for shard in range(shards) for piece in (shard, 2 * shards - 1 - shard)]
 
 

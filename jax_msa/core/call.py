@@ -9,16 +9,20 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jax_msa.core import autodiff
 from jax_msa.core.blocks import accept_blocks, ascending, choose_blocks, padded
-from jax_msa.core.context_parallel.exchange import Exchanging
-from jax_msa.core.context_parallel.positions import axis_sizes, shard_count
+from jax_msa.core.context_parallel.exchange import Exchanging, Strategy
+from jax_msa.core.context_parallel.gathering import GatherKeys, GatherQueries
+from jax_msa.core.context_parallel.ring import Ring
+from jax_msa.core.context_parallel.shards import Shards
 from jax_msa.core.dispatch import Backend, choose_backend
-from jax_msa.core.documents import visibility_of
+from jax_msa.core.documents import visibility_of, whole_length
 from jax_msa.core.operands import INDEX, MAIN, Operands, Result, check
 from jax_msa.core.options import Options
 from jax_msa.core.promotion import usual_promotion
 from jax_msa.core.remat import CONTEXT, SELECTION
+from jax_msa.core.sampled_loss import sample_loss
 from jax_msa.core.sharding.explicit_mesh import align, sharded_like
-from jax_msa.core.sharding.split import head_parts
+from jax_msa.core.sharding.split import Axes, head_parts
+from jax_msa.core.transformations import Transformable
 from jax_msa.manual_axes import varying_like
 from jax_msa.primitives import Primitives, Visibility
 
@@ -58,19 +62,17 @@ def select(operands: Operands, options: Options) -> jax.Array:
 def _run(
     operands: Operands, visibility: Visibility | None, options: Options, backend: Backend
 ) -> Result:
-    given, operands = operands, align(operands)
-    primitives: Primitives = dataclasses.replace(backend, head_parts=head_parts(operands))
-    if (parallel := options.context_parallel) is not None:
-        primitives = Exchanging(primitives, parallel, axis_sizes(parallel))
+    shards = Shards.of(options.context_parallel, operands)
+    given, operands = operands, align(operands, _axes_to_split(shards))
     if visibility is None:
-        visibility = visibility_of(operands, parallel)
-    else:
-        visibility = Visibility(*(sharded_like(each, operands.query) for each in visibility))
+        visibility = visibility_of(operands, shards)
+    visibility = Visibility(*(sharded_like(each, operands.leading[0]) for each in visibility))
     operands, visibility = varying_like((operands, visibility), operands, visibility)
+    primitives = _primitives(backend, operands, _strategy(shards, operands, options))
 
     blocks = block_indices = None
     if not options.warmup:
-        key_count = shard_count(parallel) * operands.leading[1].shape[1]
+        key_count = whole_length(operands.leading[1], shards)
         blocks, block_indices = _blocks(primitives, operands, visibility, options, key_count)
     if operands.query is None:
         return Result(block_indices=block_indices)
@@ -87,12 +89,43 @@ def _run(
         options.deterministic,
     )
     out, lse, divergence = autodiff.attention(settings, inputs, blocks, visibility)
+    loss = sampled_loss = None
+    if divergence is not None:
+        loss = sharded_like(divergence.mean(axis=2), given.query)
+    if divergence is not None and options.loss_samples is not None:
+        on_samples = _primitives(backend, operands, GatherQueries(shards) if shards else None)
+        settings = settings._replace(primitives=on_samples)
+        sampled_loss = sample_loss(
+            settings, inputs, lse, blocks, visibility, options.loss_samples, shards
+        )
+        sampled_loss = jax.tree.map(lambda each: sharded_like(each, given.query), sampled_loss)
     if operands.sinks is not None:
         out, lse = _add_sinks(out, lse, operands.sinks)
-    loss = None if divergence is None else divergence.mean(axis=2)
-    return Result(
-        sharded_like(out, given.query), sharded_like(lse, given.query), loss, block_indices
-    )
+    out, lse = sharded_like(out, given.query), sharded_like(lse, given.query)
+    return Result(out, lse, loss, block_indices, sampled_loss)
+
+
+def _axes_to_split(shards: Shards | None) -> Axes:
+    """The mesh axes over which this call, and not its caller, cuts the sequence into shards."""
+    return () if shards is None or shards.manual else shards.axes
+
+
+def _strategy(shards: Shards | None, operands: Operands, options: Options) -> Strategy | None:
+    if shards is None:
+        return None
+    if shards.parallel.strategy == "ring":
+        return Ring.of(shards, operands, options.block_size)
+    return GatherKeys(shards)
+
+
+def _primitives(backend: Backend, operands: Operands, strategy: Strategy | None) -> Primitives:
+    """The backend under `vmap` and on meshes. Keys are exchanged where `strategy`'s axes bind."""
+    parts = head_parts(operands)
+    if strategy is None:
+        return Transformable(backend, backend, parts)
+    if strategy.shards.manual:
+        return Exchanging(Transformable(backend, backend, parts), strategy)
+    return Transformable(Exchanging(backend, strategy), backend, parts, strategy.shards.axes)
 
 
 def _blocks(

@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax import lax
@@ -12,61 +11,29 @@ from jax import lax
 from jax_msa import cuda, xla
 from jax_msa.core.operands import Operands
 from jax_msa.core.options import Implementation, Options
-from jax_msa.core.promotion import usual_promotion
-from jax_msa.core.transformations import batched, without_derivatives
+from jax_msa.core.wrapper import Call, Results, Wrapper
 from jax_msa.cuda import support
 from jax_msa.manual_axes import varying_like
-from jax_msa.primitives import Candidates, Gradients, LossTerms, Primitives
+from jax_msa.primitives import Primitives
 
-XLA: Primitives = xla
-CUDA: Primitives = cuda
-
-Results = TypeVar("Results")
+IMPLEMENTATIONS: dict[str, Primitives] = {"cuda": cuda, "xla": xla}
 
 
 @dataclasses.dataclass(frozen=True)
-class Backend:
+class Backend(Wrapper):
     """`Primitives` that run the kernels, jnp, or (for None) whichever suits the platform."""
 
     implementation: Implementation
     target: tuple[str, str] | None = None  # Part of `jit`'s cache key: each build is traced anew.
-    head_parts: int = 1  # The most shards into which an auto mesh may split the heads.
 
-    def top_blocks(self, *arrays: Any, **static: Any) -> Candidates:
-        return self._call("top_blocks", lambda each: each.top_blocks, arrays, static)
+    def call(self, name: str, call: Call[Results], arrays: tuple[Any, ...]) -> Results:
+        def run(implementation: str) -> Results:
+            with jax.named_scope(f"jax_msa.{name}"):
+                return varying_like(call(IMPLEMENTATIONS[implementation], *arrays), arrays)
 
-    def attend(self, *arrays: Any, **static: Any) -> tuple[jax.Array, jax.Array]:
-        return self._call("attend", lambda each: each.attend, arrays, static)
-
-    def index_lse(self, *arrays: Any, **static: Any) -> jax.Array:
-        return self._call("index_lse", lambda each: each.index_lse, arrays, static)
-
-    def loss_terms(self, *arrays: Any, **static: Any) -> LossTerms:
-        return self._call("loss_terms", lambda each: each.loss_terms, arrays, static)
-
-    def gradients(self, *arrays: Any, **static: Any) -> Gradients:
-        return self._call("gradients", lambda each: each.gradients, arrays, static)
-
-    def _call(
-        self,
-        name: str,
-        primitive_of: Callable[[Primitives], Callable[..., Results]],
-        arrays: tuple[Any, ...],
-        static: dict[str, Any],
-    ) -> Results:
-        def run(primitives: Primitives, *arrays: Any) -> Results:
-            with jax.named_scope(f"jax_msa.{name}"), usual_promotion():
-                return varying_like(primitive_of(primitives)(*arrays, **static), arrays)
-
-        kernels, portable = functools.partial(run, CUDA), functools.partial(run, XLA)
-        functions: dict[Implementation, Callable[..., Results]] = {
-            "cuda": kernels,
-            "xla": portable,
-            None: functools.partial(lax.platform_dependent, cuda=kernels, default=portable),
-        }
-        head_unit = arrays[0].shape[2] // self.head_parts  # The same for a shard of the heads.
-        function = batched(functions[self.implementation], head_unit)
-        return without_derivatives(function)(*arrays)
+        if self.implementation is not None:
+            return run(self.implementation)
+        return lax.platform_dependent(cuda=lambda: run("cuda"), default=lambda: run("xla"))
 
 
 def choose_backend(operands: Operands, options: Options) -> Backend:

@@ -53,6 +53,7 @@ class Result(NamedTuple):
     lse: Any = None  # [B, T, Hq]
     index_loss: Any = None  # [B, T]
     block_indices: Any = None  # [B, T, Hi, K]
+    sampled_loss: Any = None
 
 
 def check(

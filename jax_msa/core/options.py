@@ -31,6 +31,7 @@ class Options:
     context_parallel: ContextParallel | None = None
     deterministic: bool = False
     implementation: Implementation = None
+    loss_samples: int | None = None
     warmup: bool = False
 
     def __post_init__(self) -> None:
@@ -44,6 +45,8 @@ class Options:
             "selection_dtype": _selection_dtype(self.selection_dtype),
             "deterministic": check_flag("deterministic", self.deterministic),
         }
+        if self.loss_samples is not None:
+            plain["loss_samples"] = _count("loss_samples", self.loss_samples, least=1)
         for name, value in plain.items():
             object.__setattr__(self, name, value)
         if self.scored_blocks < 0:

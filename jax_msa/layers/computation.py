@@ -68,7 +68,7 @@ def attend(
         heads = project(options, parts, x, positions)
         operands = _operands(heads, with_loss, block_indices, sinks)
         operands = operands._replace(segment_ids=segment_ids)
-        out, _, index_loss, blocks = core.attend(operands, settings, with_loss=with_loss)
+        out, _, index_loss, blocks, _ = core.attend(operands, settings, with_loss=with_loss)
     else:
         placement = decoding.place(options, cache, layer_idx, x, lengths, segment_ids)
         positions = placement.positions if positions is None else checked_positions(positions, x)
@@ -78,7 +78,7 @@ def attend(
             cache = decoding.follow_keys(cache, heads)
         cache = decoding.extend(cache, placement, heads)
         heads |= _cached_heads(options, cache, heads["query"].dtype)
-        out, _, index_loss, blocks = core.attend(
+        out, _, index_loss, blocks, _ = core.attend(
             _operands(heads, with_loss, block_indices, sinks),
             settings,
             with_loss=with_loss,

@@ -181,10 +181,10 @@ def test_an_auto_mesh_gives_the_kernels_their_share(monkeypatch):
 
 @pytest.mark.parametrize(
     ("operation", "strategy", "calls"),
-    [("sparse", "all_gather", 1), ("sparse", "ring", 4), ("warmup", "ring", 4)],
+    [("sparse", "all_gather", 1), ("sparse", "ring", 3), ("warmup", "ring", 6)],
 )
 def test_context_parallelism_passes_the_check_of_varying_axes(operation, strategy, calls):
-    """A zigzag ring has a call for each of two runs of keys, before its loop and inside it."""
+    """A ring has a call before, in and after its loop. Warm-up has one for each of two runs."""
     parallel, mesh = ContextParallel("sequence", strategy, "zigzag"), make_mesh(data=2, sequence=4)
     function = context_parallel(operation, mesh, parallel, "cuda", batch="data")
     assert launches(lower(step(function)))["gradients"] == calls

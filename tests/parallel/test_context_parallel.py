@@ -1,7 +1,6 @@
 """Context parallelism gives the one-device result."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -13,37 +12,29 @@ from jax.sharding import AxisType
 import jax_msa
 from jax_msa import ContextParallel, unzigzag, zigzag
 from jax_msa.core.context_parallel import merging
-from jax_msa.core.context_parallel.positions import token_numbers
+from jax_msa.core.context_parallel.shards import Shards
 from jax_msa.primitives import Candidates
 from tests.support import cases
 from tests.support.configurations import GROUP4
 from tests.support.programs import (
     TINY,
     assert_same,
-    collectives,
     context_parallel,
-    equations,
     forward,
     jit,
     make_mesh,
+    on_vmap_shards,
+    one_device,
     place,
     problem,
     problem_for,
     reorder,
     specs_of,
     step,
-    subjaxprs,
     with_selection,
 )
 
 CASE = problem().replace(sinks=cases.normal(1, TINY.query_heads))
-
-
-def one_device(operation, implementation="xla", **options):
-    function = forward(operation, implementation, **options)
-    if operation == "sparse":
-        function = with_selection(function, implementation, **options)
-    return step(function)
 
 
 @functools.cache
@@ -108,21 +99,6 @@ def test_a_shard_map_of_the_sequence_alone(kind, strategy, check_vma):
     with jax.set_mesh(mesh):
         results = jax.device_get(jit(step(function))(case))
     assert_same(reorder(unzigzag, results, parallel, 2), expected("sparse"))
-
-
-def on_vmap_shards(function, parallel, shards):
-    """`function` of a whole case, with shards simulated by a named `vmap` axis."""
-
-    def split(x):
-        return x.reshape(len(x), shards, -1, *x.shape[2:])
-
-    def whole(case):
-        pieces = jax.tree.map(split, reorder(zigzag, case, parallel, shards))
-        results = jax.vmap(function, 1, 1, axis_name=parallel.axis_name)(pieces)
-        results = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), results)
-        return reorder(unzigzag, results, parallel, shards)
-
-    return whole
 
 
 @pytest.mark.parametrize(
@@ -213,60 +189,14 @@ def test_the_layer_on_a_zigzag_ring():
         np.testing.assert_allclose(one, other, atol=1e-4 * np.abs(other).max())
 
 
-@functools.cache
-def compiled_step(strategy, shards):
-    """A step of 64K tokens, compiled and never run."""
-    configuration = GROUP4._replace(dtype=jnp.float32, query_heads=4, kv_heads=4)
-    mesh, spec = make_mesh(sequence=shards), jax.P(None, "sequence")
-    shapes = configuration.shapes(1, 65536, 65536)
-    arrays = [
-        jax.ShapeDtypeStruct(shape, jnp.float32, sharding=jax.NamedSharding(mesh, spec))
-        for shape in (*shapes, shapes[0], shapes[0][:2])
-    ]
-    function = step(forward(context_parallel=ContextParallel("sequence", strategy)))
-    sharded = jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec)
-    return jit(sharded).lower(cases.Case(configuration, *arrays)).compile()
-
-
-def test_the_rings_memory_falls_with_the_shard_count():
-    def workspace(strategy, shards):
-        return compiled_step(strategy, shards).memory_analysis().temp_size_in_bytes
-
-    assert workspace("ring", 8) < 0.55 * workspace("ring", 4)
-    assert workspace("ring", 8) < 0.5 * workspace("all_gather", 8)
-
-
-def test_each_strategy_uses_its_own_collectives():
-    assert collectives(compiled_step("ring", 8)) == {"collective-permute"}
-    assert not re.search(r"\[[\d,]*\b65536,\d+,128\]", compiled_step("ring", 8).as_text())
-    assert collectives(compiled_step("all_gather", 8)) == {"all-gather", "reduce-scatter"}
-
-
-def test_the_ring_sends_nothing_that_the_same_step_computes():
-    """So no transfer has to wait for a kernel, and XLA is free to overlap them."""
-    function = context_parallel(
-        "sparse", make_mesh(sequence=4), ContextParallel("sequence", "ring")
-    )
-    bodies = [
-        jaxpr
-        for equation in equations(jax.make_jaxpr(step(function))(CASE).jaxpr)
-        if equation.primitive.name in ("while", "scan")
-        for jaxpr in subjaxprs(equation)
-        if any(each.primitive.name == "ppermute" for each in jaxpr.eqns)
-    ]
-    assert len(bodies) >= 4
-    for body in bodies:
-        sent = {v for each in body.eqns if each.primitive.name == "ppermute" for v in each.invars}
-        assert sent <= set(body.invars)
-
-
 @pytest.mark.parametrize("shards", [2, 4, 8, 128])
 def test_zigzag_balances_the_work(shards):
     length = 2**20
 
     def imbalance(layout, most_keys):
+        parallel = ContextParallel("sequence", layout=layout)
         numbers = jax.vmap(
-            lambda: token_numbers(ContextParallel("sequence", layout=layout), length // shards),
+            lambda: Shards.of(parallel, ()).token_numbers(length // shards),
             axis_name="sequence",
             axis_size=shards,
         )()
@@ -300,6 +230,17 @@ def test_zigzag_keeps_the_sharding_of_a_sharded_sequence(kind):
         (lambda: ContextParallel("x", strategy="tree"), ValueError, "strategy is 'tree'"),
         (lambda: ContextParallel("x", layout="striped"), ValueError, "layout is 'striped'"),
         (lambda: ContextParallel(["x"]), TypeError, "axis_name"),
+        (lambda: ContextParallel(("x", "x")), ValueError, "each only once"),
+        (lambda: ContextParallel(("x", "y"), gather_axis="y"), ValueError, "strategy='ring'"),
+        (lambda: ContextParallel(("x", "y"), "ring", gather_axis="x"), ValueError, "must end"),
+        (lambda: ContextParallel("x", "ring", shards_per_step=0), ValueError, "per_step is 0"),
+        (lambda: ContextParallel("x", "ring", shards_per_step=2.0), TypeError, "per_step is 2.0"),
+        (
+            lambda: ContextParallel("x", "ring", gather_axis="x", shards_per_step=2),
+            ValueError,
+            "pass one",
+        ),
+        (lambda: forward(context_parallel=ContextParallel("x"))(CASE), ValueError, "no mesh"),
         (lambda: zigzag(np.ones((1, 10)), 2), ValueError, "length 10.*multiple of 2 \\* shards"),
         (lambda: zigzag(np.ones(8), 2), ValueError, "axis is 1"),
         (lambda: unzigzag(np.ones((1, 8)), 0), ValueError, "shards is 0"),

@@ -167,9 +167,10 @@ def test_an_auto_mesh_may_cut_through_a_head():
     assert_same(results, {name: expected()[name] for name in results})
 
 
-def test_a_sharded_sequence_is_gathered_on_an_auto_mesh():
-    case = place(CASE, make_mesh(sequence=4), specs_of(CASE, sequence="sequence"))
-    assert_same(jit(step(forward()))(case), expected())
+def test_a_sharded_sequence_is_gathered_with_a_warning_on_an_auto_mesh():
+    case = place(CASE, make_mesh(tokens=4), specs_of(CASE, sequence="tokens"))
+    with pytest.warns(UserWarning, match="sharded over.*tokens.*reordered"):
+        assert_same(jit(step(forward()))(case), expected())
 
 
 @pytest.mark.parametrize("name", ["query", "value", "index_key", "segment_ids"])
@@ -178,14 +179,6 @@ def test_a_sharded_sequence_is_refused_on_an_explicit_mesh(name):
     case = place(CASE, make_mesh(AxisType.Explicit, sequence=4), specs)
     with pytest.raises(ValueError, match=f"{name} is sharded along the sequence.*context_parallel"):
         forward()(case)
-
-
-@KINDS
-def test_context_parallel_needs_a_shard_map(kind):
-    mesh = make_mesh(kind, sequence=4)
-    function = forward(context_parallel=jax_msa.ContextParallel("sequence"))
-    with jax.set_mesh(mesh), pytest.raises(ValueError, match=r"'sequence'.*jax\.shard_map"):
-        function(place(CASE, mesh, specs_of(CASE)))
 
 
 @KINDS

@@ -160,6 +160,28 @@ def context_parallel(operation, mesh, parallel, implementation="xla", check_vma=
     return whole
 
 
+def one_device(operation, implementation="xla", **options):
+    function = forward(operation, implementation, **options)
+    if operation == "sparse":
+        function = with_selection(function, implementation, **options)
+    return step(function)
+
+
+def on_vmap_shards(function, parallel, shards):
+    """`function` of a whole case, with shards simulated by a named `vmap` axis."""
+
+    def split(x):
+        return x.reshape(len(x), shards, -1, *x.shape[2:])
+
+    def whole(case):
+        pieces = jax.tree.map(split, reorder(jax_msa.zigzag, case, parallel, shards))
+        results = jax.vmap(function, 1, 1, axis_name=parallel.axis_name)(pieces)
+        results = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), results)
+        return reorder(jax_msa.unzigzag, results, parallel, shards)
+
+    return whole
+
+
 def collectives(compiled):
     """The kinds of collective in a compiled program."""
     text = compiled.as_text()

@@ -7,47 +7,63 @@ import jax
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jax_msa.core.operands import Operands
-from jax_msa.core.sharding.split import Axes, Split, head_parts, in_shard_map, mesh_of
+from jax_msa.core.sharding.split import (
+    Axes,
+    Partitionable,
+    Split,
+    head_parts,
+    in_shard_map,
+    mesh_of,
+)
+from jax_msa.manual_axes import as_axes
 
 
-def align(operands: Operands) -> Operands:
-    """On an explicit mesh, the operands resharded to follow the queries in whole groups."""
+def align(operands: Operands, sequence: Axes) -> Operands:
+    """On an explicit mesh, the operands resharded to follow the queries in whole groups.
+
+    `sequence` has the mesh axes that `context_parallel` names.
+    """
     mesh = mesh_of(operands)
     if not mesh.explicit_axes:
         return operands
-    _refuse_sharded_sequence(mesh, operands)
+    if not sequence:
+        _refuse_sharded_sequence(mesh, operands)
     query = operands.leading[0]
-    split = _typed_split(query).limited(mesh, query.shape, head_parts(operands))
+    split = _typed_split(query)._replace(sequence=_explicit(mesh, sequence))
+    split = split.limited(mesh, query.shape, head_parts(operands))
     shardings = split.shardings(mesh, operands)
     if operands.sinks is not None:
         shardings = shardings._replace(sinks=NamedSharding(mesh, jax.P(split.heads or None)))
     return jax.reshard(operands, shardings)
 
 
-def sharded_like(array: jax.Array, query: jax.Array) -> jax.Array:
-    """On an explicit mesh, `array` with its batch and heads split as those of `query` are."""
-    mesh = mesh_of((array, query))
+def sharded_like(array: jax.Array, query: jax.Array, *, whole_rows: bool = False) -> jax.Array:
+    """On an explicit mesh, `array` split as `query` is, but for the sequence if `whole_rows`."""
+    mesh, split = mesh_of((array, query)), _typed_split(query)
     if not mesh.explicit_axes:
         return array
-    return jax.reshard(array, _typed_split(query).shardings(mesh, array))
+    if whole_rows:
+        split = split._replace(sequence=())
+    return jax.reshard(array, split.shardings(mesh, array))
 
 
-def on_explicit_mesh(function: Callable[..., Any], batch_axes: int) -> Callable[..., Any]:
-    """A primitive that runs on the shares given by the type of its first operand."""
+def on_explicit_mesh(primitive: Partitionable) -> Callable[..., Any]:
+    """The primitive, run on the shards that the type of its first operand gives."""
 
     def call(*arrays: Any) -> Any:
         mesh = mesh_of(arrays)
         if not mesh.explicit_axes:
-            return function(*arrays)
-        leaves = jax.tree.leaves(arrays)
+            return primitive.on_shard(*arrays)
+        leaves, batch_axes = jax.tree.leaves(arrays), primitive.batch_axes
         # After `vmap`, only the operands that it mapped have its mesh axes.
         batch = (max((_typed_axes(a, axis) for a in leaves), key=len) for axis in range(batch_axes))
-        split = Split(tuple(batch), _typed_axes(leaves[0], batch_axes + 1))
+        heads = _typed_axes(leaves[0], batch_axes + 1)
+        split = Split(tuple(batch), heads, _explicit(mesh, primitive.sequence))
         with jax.sharding.use_abstract_mesh(mesh):  # so that fresh arrays' types have it too
-            if not (axes := sum(split.batch, split.heads)):
-                return function(*arrays)
+            if not split.axes:
+                return primitive.on_shard(*arrays)
             arrays = jax.reshard(arrays, split.shardings(mesh, arrays))
-            return in_shard_map(function, arrays, mesh, split, axes)
+            return in_shard_map(primitive, arrays, mesh, split, split.axes)
 
     return call
 
@@ -66,18 +82,20 @@ def _refuse_sharded_sequence(mesh: AbstractMesh, operands: Operands) -> None:
     for name, array in operands._asdict().items():
         if array is not None and any(mesh.shape[axis] > 1 for axis in _typed_axes(array, 1)):
             raise ValueError(
-                f"{name} is sharded along the sequence: {jax.typeof(array)}. Call inside "
-                "jax.shard_map with context_parallel=ContextParallel(axis_name), or reshard it "
-                "by batch and heads."
+                f"{name} is sharded along the sequence: {jax.typeof(array)}. Pass "
+                "context_parallel=ContextParallel(axis_name), or reshard it by batch and heads."
             )
 
 
+def _explicit(mesh: AbstractMesh, axes: Axes) -> Axes:
+    return tuple(axis for axis in axes if axis in mesh.explicit_axes)
+
+
 def _typed_split(query: jax.Array) -> Split:
-    return Split((_typed_axes(query, 0),), _typed_axes(query, 2))
+    return Split((_typed_axes(query, 0),), _typed_axes(query, 2), _typed_axes(query, 1))
 
 
 def _typed_axes(array: jax.Array, dimension: int) -> Axes:
     """The explicit mesh axes that split a dimension."""
     spec = jax.typeof(array).sharding.spec
-    entry = spec[dimension] if dimension < len(spec) else None
-    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+    return as_axes(spec[dimension] if dimension < len(spec) else None)

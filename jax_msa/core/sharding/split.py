@@ -1,7 +1,7 @@
-"""Batch and head sharding under plain `jit`: each device runs its own share, with no gathers.
+"""Which mesh axes split which axes of a primitive's arrays.
 
-Neither a custom call nor a loop over a work list can be partitioned by XLA, so `explicit_mesh` and
-`auto_mesh` cut the shares. This is what they have in common.
+XLA can partition neither a custom call nor a loop over a work list, so `explicit_mesh` and
+`auto_mesh` cut the shards themselves. This is what they have in common.
 
 Arrays are `[*batch, length, H, ...]`: each enclosing `vmap` adds a batch axis.
 """
@@ -20,19 +20,34 @@ from jax_msa.manual_axes import result_like, varying_like
 Axes = tuple[Any, ...]
 
 
+class Partitionable(NamedTuple):
+    """A primitive as a function of its arrays, and how they may be split."""
+
+    on_shard: Callable[..., Any]  # What each device runs. It may use collectives over `sequence`.
+    unsplit: Callable[..., Any]  # The same with no collectives, from which JAX learns the shapes.
+    batch_axes: int
+    head_unit: int  # The first operand's heads may be split between each run of this many.
+    sequence: Axes  # The mesh axes that must split the sequence.
+
+
 class Split(NamedTuple):
-    """The mesh axes that split each batch axis, and the heads."""
+    """The mesh axes that split each batch axis, the heads and the sequence."""
 
     batch: tuple[Axes, ...]
     heads: Axes
+    sequence: Axes = ()
 
-    def shares_heads(self, array: Any) -> bool:
+    @property
+    def axes(self) -> Axes:
+        return sum(self.batch, self.heads + self.sequence)
+
+    def replicates_heads(self, array: Any) -> bool:
         """Whether all head shards hold the same part: there is a single head, or none."""
         return array.shape[len(self.batch) + 1 :][:1] in ((), (1,))
 
     def spec(self, array: Any) -> PartitionSpec:
-        entries = self.batch if self.shares_heads(array) else (*self.batch, (), self.heads)
-        return PartitionSpec(*(axes or None for axes in entries))
+        entries = *self.batch, self.sequence, () if self.replicates_heads(array) else self.heads
+        return PartitionSpec(*(axes or None for axes in entries[: array.ndim]))
 
     def shardings(self, mesh: Mesh | AbstractMesh, tree: Any) -> Any:
         """`spec` on `mesh`, for each array in `tree`."""
@@ -47,18 +62,18 @@ class Split(NamedTuple):
 
         taken: list[Axes] = []
         for axes, size in (*zip(self.batch, shape, strict=False), (self.heads, parts)):
-            used = sum(taken, ())
+            used = sum(taken, self.sequence)
             taken.append(dividing(tuple(axis for axis in axes if axis not in used), size))
-        return Split(tuple(taken[:-1]), taken[-1])
+        return Split(tuple(taken[:-1]), taken[-1], self.sequence)
 
 
 def head_parts(operands: Operands) -> int:
     """The most parts into which the heads can be split without cutting through a group."""
-    whole = operands.query, operands.index_query
-    shareable = operands.key, operands.index_key, operands.block_indices
+    always_split = operands.query, operands.index_query
+    may_be_single = operands.key, operands.index_key, operands.block_indices
     return math.gcd(
-        *(array.shape[2] for array in whole if array is not None),
-        *(array.shape[2] for array in shareable if array is not None and array.shape[2] > 1),
+        *(array.shape[2] for array in always_split if array is not None),
+        *(array.shape[2] for array in may_be_single if array is not None and array.shape[2] > 1),
     )
 
 
@@ -70,13 +85,17 @@ def mesh_of(tree: Any) -> AbstractMesh:
 
 
 def in_shard_map(
-    function: Callable[..., Any], arrays: Any, mesh: AbstractMesh, split: Split, axes: Axes
+    primitive: Partitionable, arrays: Any, mesh: AbstractMesh, split: Split, axes: Axes
 ) -> Any:
     """The primitive's results. Over those of `axes` that split nothing, the work is repeated."""
     unsharded = jax.tree.map(lambda a: result_like(a.shape, a.dtype, a), arrays)
-    results = jax.eval_shape(function, *unsharded)
+    results = jax.eval_shape(primitive.unsplit, *unsharded)
+
+    def on_shard(*shards: Any) -> Any:
+        return sum_replicated(primitive.on_shard(*varying_like(shards, shards)), results, split)
+
     return jax.shard_map(
-        on_share(lambda *shares: function(*varying_like(shares, shares)), results, split),
+        on_shard,
         mesh=mesh,
         in_specs=jax.tree.map(split.spec, arrays),
         out_specs=jax.tree.map(split.spec, results),
@@ -84,10 +103,11 @@ def in_shard_map(
     )(*arrays)
 
 
-def on_share(function: Callable[..., Any], results: Any, split: Split) -> Callable[..., Any]:
-    """A result with one head is the gradient of a key that head shards share: sum it."""
+def sum_replicated(shards: Any, results: Any, split: Split) -> Any:
+    """A result with one head is the gradient of a key that every head shard read: sum it."""
 
-    def finish(share: jax.Array, whole: Any) -> jax.Array:
-        return lax.psum(share, split.heads) if split.heads and split.shares_heads(whole) else share
+    def finish(shard: jax.Array, whole: Any) -> jax.Array:
+        is_partial = split.heads and split.replicates_heads(whole)
+        return lax.psum(shard, split.heads) if is_partial else shard
 
-    return lambda *arrays: jax.tree.map(finish, function(*arrays), results)
+    return jax.tree.map(finish, shards, results)

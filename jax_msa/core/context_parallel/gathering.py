@@ -1,0 +1,48 @@
+"""The strategies that gather one side of attention on every shard."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax import lax
+
+from jax_msa.core.context_parallel.exchange import Task
+from jax_msa.core.context_parallel.shards import Shards
+
+
+@dataclasses.dataclass(frozen=True)
+class GatherKeys:
+    """`strategy="all_gather"`: one call on the whole sequence's keys."""
+
+    shards: Shards
+
+    def run(self, task: Task) -> tuple[Any, Any]:
+        shards = self.shards
+        keys = jax.tree.map(lambda array: shards.gather(array, shards.count), task.keys)
+        result, gradients = task.compute(task._replace(keys=keys))
+        return result, jax.tree.map(lambda array: shards.scatter(array, shards.count), gradients)
+
+
+@dataclasses.dataclass(frozen=True)
+class GatherQueries:
+    """For a few sampled queries: every shard runs them all on its own keys, and no key moves."""
+
+    shards: Shards
+
+    def run(self, task: Task) -> tuple[Any, Any]:
+        shards, length = self.shards, task.visibility.start.shape[1]
+        queries, blocks, visibility = jax.tree.map(
+            lambda array: shards.gather(array, shards.count),
+            (task.queries, task.blocks, task.visibility),
+        )
+        task = task._replace(queries=queries, blocks=blocks, visibility=visibility)
+        results, gradients = task.over_runs(shards.run_starts(shards.index(), 1, task.key_count))
+
+        def own_part_from_each_shard(array: jax.Array) -> jax.Array:
+            stacked = lax.all_gather(shards.in_shard_order(array, shards.count), shards.axes)
+            return lax.dynamic_slice_in_dim(stacked, shards.index() * length, length, axis=2)
+
+        parts = jax.tree.map(own_part_from_each_shard, task.merged(results))
+        first, rest = jax.tree.map(lambda a: a[0], parts), jax.tree.map(lambda a: a[1:], parts)
+        result, _ = lax.scan(lambda so_far, part: (task.merge(so_far, part), None), first, rest)
+        return result, gradients

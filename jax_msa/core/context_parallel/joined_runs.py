@@ -1,0 +1,101 @@
+"""Lets one call of a primitive serve runs of keys that are far apart, as zigzag's are.
+
+The runs are laid end to end, and the queries' blocks and positions are renumbered to match. Blocks
+are counted from their document's start, so in a packed row one may cross the end of a run. Such a
+block belongs to the run in which it begins, and each run carries a *halo*: a copy of the next
+`block_size` keys of the sequence.
+
+    sequence   |  run 0  |  run 1  |  run 2  |  run 3  |
+    shard 0    |  run 0  |h|  run 3  |h|           the first halo is the start of run 1
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_msa.core.context_parallel.exchange import Task
+from jax_msa.core.context_parallel.shards import Shards
+from jax_msa.core.operands import Operands
+from jax_msa.primitives import Visibility
+
+
+@dataclasses.dataclass(frozen=True)
+class JoinedRuns:
+    shards: Shards
+    run_length: int  # A multiple of `block_size`, so that moving a run keeps its blocks aligned.
+    block_size: int
+    halo: int  # 0 where each row is one document, whose blocks cross no run's end.
+
+    @classmethod
+    def of(cls, shards: Shards, operands: Operands, block_size: int) -> "JoinedRuns | None":
+        """None where there is nothing to join, or where each run needs a call of its own."""
+        query, key = operands.leading
+        run_length = shards.whole_length(key.shape[1]) // (shards.count * shards.runs)
+        # Keys after the last query may be NaN, and a halo would put them before keys in use.
+        may_have_tail = operands.query_offset is not None or query.shape[1] != key.shape[1]
+        if shards.runs == 1 or run_length % block_size or may_have_tail:
+            return None
+        halo = 0 if operands.segment_ids is None else block_size
+        return cls(shards, run_length, block_size, halo)
+
+    def with_halos(self, keys: jax.Array) -> jax.Array:
+        """A shard's `[B, 2 * run_length, ...]`, with a halo after each run."""
+        if not self.halo:
+            return keys
+        early, late = jnp.split(keys, 2, axis=1)
+        early_head, late_head = early[:, : self.halo], late[:, : self.halo]
+        after_early = self.shards.send(early_head, lambda i: i - 1)
+        after_early = jnp.where(self._holds_middle(), late_head, after_early)
+        after_late = self.shards.send(late_head, lambda i: i + 1)  # Shard 0's is never read.
+        return jnp.concatenate([early, after_early, late, after_late], axis=1)
+
+    def without_halos(self, gradient: jax.Array) -> jax.Array:
+        """The transpose of `with_halos`: a halo's gradient returns to the keys that it copied."""
+        if not self.halo:
+            return gradient
+        early, late = jnp.split(gradient, 2, axis=1)
+        after_early, after_late = early[:, self.run_length :], late[:, self.run_length :]
+        middle = self._holds_middle()
+        early_head = self.shards.send(jnp.where(middle, 0, after_early), lambda i: i + 1)
+        late_head = jnp.where(middle, after_early, self.shards.send(after_late, lambda i: i - 1))
+        parts = [
+            part
+            for run, head in ((early, early_head), (late, late_head))
+            for part in (run[:, : self.halo] + head, run[:, self.halo : self.run_length])
+        ]
+        return jnp.concatenate(parts, axis=1)
+
+    def renumbered(self, task: Task, first: jax.Array, shards: int) -> Task:
+        """`task` relative to its keys, which are the runs of `shards` shards from `first` on."""
+        assert task.blocks is not None
+        size, stride = self.block_size, self.run_length + self.halo
+        first_runs = first, 2 * self.shards.count - first - shards
+
+        def locate(key: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+            """Whether a key is at hand, where its run or else the next begins, and its offset."""
+            run, offset = lax.div(key, jnp.int32(self.run_length)), key % self.run_length
+            early, late = (run - each for each in first_runs)
+            runs_before = jnp.clip(early, 0, shards) + jnp.clip(late, 0, shards)
+            at_hand = ((early >= 0) & (early < shards)) | ((late >= 0) & (late < shards))
+            return at_hand, runs_before * stride, offset
+
+        # A document now starts with its first block that is at hand.
+        start, position = task.visibility
+        at_hand, base, offset = locate(start)
+        new_start = base + jnp.where(at_hand, offset, offset % size)
+
+        # A query moves with its own block, or else stands at the last key before that block.
+        into_block = (position - start) % size
+        at_hand, base, offset = locate(position - into_block)
+        new_position = base + jnp.where(at_hand, offset + into_block, -1)
+
+        at_hand, base, offset = locate(start[..., None, None] + task.blocks * size)
+        blocks = (base + offset - new_start[..., None, None]) // size
+        blocks = jnp.where(at_hand & (task.blocks >= 0), blocks, -1)
+        return task._replace(blocks=blocks, visibility=Visibility(new_start, new_position))
+
+    def _holds_middle(self) -> jax.Array:
+        """Whether this is the last shard, whose late run follows its early run directly."""
+        return self.shards.index() == self.shards.count - 1

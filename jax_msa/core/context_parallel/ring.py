@@ -1,0 +1,140 @@
+"""`strategy="ring"`: the keys pass round the shards, and their gradients follow a step behind.
+
+Besides its part of the attention, every step makes a pass over the shard's queries, to list their
+work and merge its result. So consecutive shards form *groups*, and a step visits a whole group's
+keys. Each shard passes its keys to its counterpart in the next group, whose members then gather
+what they received. With a group to a node, only that one shard crosses the slow links.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_msa.core.context_parallel import merging
+from jax_msa.core.context_parallel.exchange import Task
+from jax_msa.core.context_parallel.gathering import GatherKeys
+from jax_msa.core.context_parallel.joined_runs import JoinedRuns
+from jax_msa.core.context_parallel.shards import Shards
+from jax_msa.core.operands import Operands
+from jax_msa.manual_axes import as_axes, varying_like
+
+STEP_BYTES_PER_QUERY_BYTE = 4
+"""A step may visit this many times a shard's queries, so that memory falls with the shard."""
+
+
+class _Carry(NamedTuple):
+    """What one step hands to the next. Groups of one need neither `keys` nor `gradients`."""
+
+    shard: Any  # The keys that this device received for the coming step.
+    keys: Any  # Those of the whole group that they came from.
+    result: Any  # The queries' result so far.
+    summed: Any  # The gradients of the previous step's `shard`, from the groups before this one.
+    gradients: Any  # Those of the previous step's `keys`, from this device's queries.
+
+
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    shards: Shards
+    joined: JoinedRuns | None  # How one call can serve both of zigzag's runs, if it can.
+    types: Operands  # The shape and dtype of each of the call's operands.
+
+    @classmethod
+    def of(cls, shards: Shards, operands: Operands, block_size: int) -> "Ring":
+        types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), operands)
+        return cls(shards, JoinedRuns.of(shards, operands, block_size), types)
+
+    def run(self, task: Task) -> tuple[Any, Any]:
+        shards, group = self.shards, self._group(task)
+        if (steps := shards.count // group) == 1:
+            return GatherKeys(shards).run(task)
+        joined = None if task.blocks is None else self.joined
+
+        def gather(shard: Any) -> Any:
+            return jax.tree.map(lambda array: shards.gather(array, group), shard)
+
+        def pass_keys(shard: Any) -> tuple[Any, Any]:
+            arrived = shards.send(shard, lambda i: i + group)
+            return arrived, gather(arrived) if group > 1 else None
+
+        def pass_gradients(carry: _Carry) -> Any:
+            summed = carry.summed
+            if group > 1:
+                own = jax.tree.map(lambda array: shards.scatter(array, group), carry.gradients)
+                summed = merging.sums(summed, own)
+            return shards.send(summed, lambda i: i + group)
+
+        def kept(summed: Any, gradients: Any) -> tuple[Any, Any]:
+            """With no group to sum over first, adding at once saves a buffer."""
+            return (summed, gradients) if group > 1 else (merging.sums(summed, gradients), None)
+
+        def visit(step: jax.Array | int, keys: Any) -> tuple[list[Any], Any]:
+            first = (shards.index() // group - step) % steps * group
+            visiting = task._replace(keys=keys)
+            if joined is None:
+                return visiting.over_runs(shards.run_starts(first, group, task.key_count))
+            result, gradients = task.compute(joined.renumbered(visiting, first, group))
+            return [result], gradients
+
+        def advance(carry: _Carry, step: jax.Array | int, is_last: bool = False) -> _Carry:
+            """No transfer depends on what this step computes, so XLA may overlap the two."""
+            # Stops XLA from running steps ahead, and so holding the keys of many.
+            shard, keys, result, summed = lax.optimization_barrier(carry[:4])
+            carry = _Carry(shard, keys, result, summed, carry.gradients)
+            shard, keys = (None, None) if is_last else pass_keys(carry.shard)
+            summed = pass_gradients(carry)
+            results, gradients = visit(step, carry.keys if group > 1 else carry.shard)
+            result = task.merged([carry.result, *results])
+            return _Carry(shard, keys, result, *kept(summed, gradients))
+
+        own = task.keys if joined is None else jax.tree.map(joined.with_halos, task.keys)
+        own_group, (shard, keys) = gather(own), pass_keys(own)
+        results, gradients = visit(0, own_group)
+        zeros = jax.tree.map(lambda a: jnp.zeros_like(a[:, : a.shape[1] // group]), gradients)
+        carry = _Carry(shard, keys, task.merged(results), *kept(zeros, gradients))
+        if steps > 2:
+            carry, _ = lax.scan(
+                lambda carry, step: (advance(carry, step), None),
+                varying_like(carry, carry),
+                jnp.arange(1, steps - 1, dtype=jnp.int32),
+                unroll=min(group, 2),  # Two buffers of a group's keys take turns, with no copy.
+            )
+        carry = advance(carry, steps - 1, is_last=True)
+        gradients = pass_gradients(carry)
+        if joined is not None:
+            gradients = jax.tree.map(joined.without_halos, gradients)
+        result = jax.tree.map(lambda wide, like: wide.astype(like.dtype), carry.result, results[0])
+        return result, gradients
+
+    def _group(self, task: Task) -> int:
+        """The shards that a step visits: the caller's choice, or else as many as memory allows.
+
+        The backward pass holds the most for each key, so the other primitives take fewer steps.
+        """
+        parallel, count, types = self.shards.parallel, self.shards.count, self.types
+        if parallel.gather_axis is not None:
+            return math.prod(self.shards.sizes[-len(as_axes(parallel.gather_axis)) :])
+        if parallel.shards_per_step is not None:
+            if count % parallel.shards_per_step:
+                raise ValueError(
+                    f"shards_per_step is {parallel.shards_per_step}; it must divide the number "
+                    f"of shards, {count}."
+                )
+            return parallel.shards_per_step
+        query, key = types.leading
+        # The second bound keeps a ring of few shards well below what `"all_gather"` holds.
+        room = min(STEP_BYTES_PER_QUERY_BYTE * _bytes(query), count * _bytes(key, types.value))
+        if room < 2 * _bytes(types.key, types.value, types.index_key, with_gradients=True):
+            return 1  # Keys already fill most of a shard's memory.
+        visited = (getattr(types, name) for name in task.keys)
+        most = min(room // _bytes(*visited, with_gradients=task.has_gradients), count)
+        return max(group for group in range(1, most + 1) if count % group == 0)
+
+
+def _bytes(*types: Any, with_gradients: bool = False) -> int:
+    arrays = [each for each in types if each is not None]
+    gradients = sum(each.size * max(each.dtype.itemsize, 4) for each in arrays)
+    return sum(each.size * each.dtype.itemsize for each in arrays) + with_gradients * gradients
