@@ -10,6 +10,7 @@ from jax_msa.attention import (
     warmup_attention,
 )
 from jax_msa.core.remat import save_context, save_selection
+from jax_msa.core.sampled_loss import SampledLoss
 from jax_msa.parallel import ContextParallel, unzigzag, zigzag
 from jax_msa.recall import Recall, measure_recall
 
@@ -22,6 +23,7 @@ __all__ = [
     "ContextParallel",
     "Indexer",
     "Recall",
+    "SampledLoss",
     "SparseAttention",
     "StackedCache",
     "block_sparse_attention",

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_msa.core import Operands, Options, attend, select
+from jax_msa.core import Operands, Options, Result, attend, select
 from jax_msa.core.options import Implementation, check_flag
 from jax_msa.parallel import ContextParallel
 
@@ -48,7 +48,8 @@ def sparse_attention(
     context_parallel: ContextParallel | None = None,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> tuple[jax.Array, jax.Array]:
+    loss_samples: int | None = None,
+) -> tuple[Any, ...]:
     """Causal attention over the blocks of keys that the index branch selects for each query.
 
     Args:
@@ -72,18 +73,22 @@ def sparse_attention(
         a repeat counts once, and a negative, future or out-of-range id is ignored.
       selection_dtype: `jnp.float8_e4m3fn` rounds the index operands to that type, saturating at
         448, to select faster. The loss still uses them unrounded.
-      context_parallel: how the sequence is split, inside `jax.shard_map`. Without it, a shard's
-        tokens are taken for the whole sequence.
+      context_parallel: how the sequence is split over a mesh. Without it, the tokens that the call
+        is given are taken for the whole sequence, in its true order.
       deterministic: make the gradients bitwise repeatable. The results always are.
       implementation: `"cuda"` for the kernels, `"xla"` for jnp, or None for the kernels wherever
         they can serve.
+      loss_samples: also return the loss's exact value at about this many tokens of each row, as a
+        `SampledLoss`. That is cheap, and a step that logs it need not compute the whole value.
 
     Returns:
       The output, `[B, T, Hq, D]` in the query's dtype, which sends gradient to `query`, `key`,
       `value` and `sinks`; and the index loss, `[B, T]` float32, which sends gradient to
       `index_query` and `index_key`. The loss is the KL divergence from the attention probabilities,
       averaged over each group of heads, to the softmax of the index scores over the same keys,
-      averaged over index heads. A compiled program that does not use it does not pay for it.
+      averaged over index heads. A compiled program that does not use it does not pay for it, and
+      one that only differentiates it skips the pass that computes its value. With `loss_samples`,
+      a `SampledLoss` comes third.
     """
     operands = Operands(
         query, key, value, index_query, index_key, block_indices, segment_ids, query_offset, sinks
@@ -99,9 +104,9 @@ def sparse_attention(
         context_parallel=context_parallel,
         deterministic=deterministic,
         implementation=implementation,
+        loss_samples=loss_samples,
     )
-    result = attend(operands, options)
-    return result.out, result.index_loss
+    return _with_loss(attend(operands, options))
 
 
 def warmup_attention(
@@ -119,13 +124,15 @@ def warmup_attention(
     context_parallel: ContextParallel | None = None,
     deterministic: bool = False,
     implementation: Implementation = None,
-) -> tuple[jax.Array, jax.Array]:
+    loss_samples: int | None = None,
+) -> tuple[Any, ...]:
     """Dense causal attention with the index loss over all visible keys, to train a new index.
 
     The arguments are those of `sparse_attention`.
 
     Returns:
       The output, `[B, T, Hq, D]` in the query's dtype, and the index loss, `[B, T]` float32.
+      With `loss_samples`, a `SampledLoss` comes third.
     """
     operands = Operands(
         query, key, value, index_query, index_key, None, segment_ids, query_offset, sinks
@@ -136,10 +143,10 @@ def warmup_attention(
         context_parallel=context_parallel,
         deterministic=deterministic,
         implementation=implementation,
+        loss_samples=loss_samples,
         warmup=True,
     )
-    result = attend(operands, options)
-    return result.out, result.index_loss
+    return _with_loss(attend(operands, options))
 
 
 def select_blocks(
@@ -220,6 +227,12 @@ def block_sparse_attention(
     )
     result = attend(operands, options, with_loss=False)
     return (result.out, result.lse) if return_residual else result.out
+
+
+def _with_loss(result: Result) -> tuple[Any, ...]:
+    if result.sampled_loss is None:
+        return result.out, result.index_loss
+    return result.out, result.index_loss, result.sampled_loss
 
 
 def __getattr__(name: str) -> Any:
