@@ -59,7 +59,7 @@ def chunk(case, start, tokens):
 @pytest.mark.parametrize(
     ("configuration", "tokens"),
     [
-        *((GROUP4, tokens) for tokens in range(1, 9)),
+        *((GROUP4, tokens) for tokens in (*range(1, 9), 16, 17)),  # 17 is too many for decoding
         *((GROUP16, tokens) for tokens in (1, 4, 8)),
         *zip(CONFIGURATIONS[2:], itertools.cycle([1, 8, 3])),
     ],

@@ -3,14 +3,11 @@
 .ci/gpu runs these under XLA's default flags.
 """
 
-import contextlib
-from unittest import mock
-
 import jax
 import pytest
 
-from jax_msa.cuda.key_major import plan
 from tests.cuda import comparison, rewritten_programs
+from tests.cuda.rounds import rounds_of
 from tests.support import cases, judge
 
 FIRST, *OTHERS = rewritten_programs.PROGRAMS
@@ -27,16 +24,6 @@ ALSO_IN_ROUNDS = {
 assert rewritten_programs.PROGRAMS.keys() >= ALSO_IN_ROUNDS
 
 
-@contextlib.contextmanager
-def small_rounds():
-    try:
-        with mock.patch.object(plan, "ROUND_BYTES", 1 << 20):
-            jax.clear_caches()
-            yield
-    finally:
-        jax.clear_caches()
-
-
 @pytest.mark.parametrize("name", [FIRST, *map(cases.kernel_variant, OTHERS)])
 def test_a_rewritten_program(name, implementation, pytestconfig):
     configuration = comparison.CONFIGURATIONS[implementation]
@@ -47,7 +34,7 @@ def test_a_rewritten_program(name, implementation, pytestconfig):
 
     traces = {"one round": trace()}
     if implementation == "cuda" and name in ALSO_IN_ROUNDS:
-        with small_rounds():
+        with rounds_of(1 << 20):
             traces["several rounds"] = trace()
         assert len({str(traced.jaxpr) for traced, _ in traces.values()}) == 2
     if pytestconfig.getoption("--compile-kernels"):

@@ -7,8 +7,10 @@ over the rest. These tests sit on the edges of that split. Most share one compil
 import numpy as np
 import pytest
 
+from jax_msa.kernels import abi
+from tests.cuda.rounds import rounds_of
 from tests.support import cases, judge, reference
-from tests.support.configurations import CONFIGURATIONS, GROUP4, GROUP16
+from tests.support.configurations import BY_NAME, CONFIGURATIONS, GROUP4, GROUP16
 
 pytestmark = pytest.mark.kernel_variant
 both_groups = pytest.mark.parametrize("configuration", [GROUP16, GROUP4])
@@ -70,6 +72,25 @@ def test_tiles_with_nothing_in_common(configuration, implementation):
     case = draw(configuration)
     case.block_indices[0] = (4 * TOKENS[:, None, None] + np.arange(4)) % 16
     check(case, implementation)
+
+
+@both_groups
+def test_blocks_that_just_enough_or_too_few_tokens_select(configuration, implementation):
+    """In each tile, all blocks have one number of takers. At the threshold, most are shared."""
+    case = draw(configuration)
+    heads, slots = case.block_indices.shape[2:]
+    size = abi.tile_tokens(configuration.query_heads // heads)
+    tile, token = np.divmod(TOKENS[:, None, None], size)
+    takers = 1 + (size // 4 + tile * heads + np.arange(heads)[:, None]) % size
+    case.block_indices[0] = (token + size * np.arange(slots)) // takers % 17
+    check(case, implementation)
+
+
+@pytest.mark.parametrize("configuration", [GROUP4, BY_NAME["group3"]])
+def test_several_rounds(configuration, implementation):
+    """Spans end inside runs of shared blocks and, with groups of three, inside tiles."""
+    with rounds_of(200_000):
+        check(loosen(draw(configuration)), implementation)
 
 
 @both_groups
