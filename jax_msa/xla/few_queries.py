@@ -18,11 +18,11 @@ from jax_msa.xla.rows import count_up, read, wide_dtype
 MAX_QUERIES = 8
 MAX_GATHERED_KEYS = 2**16  # for one batch row and index head, over all its queries
 
-# The most index keys in one product. A longer array is read in windows of this size, and only as
-# far as the queries see: it may be a cache that is mostly empty, or that holds other layers too.
-# A loop's iteration is cheap on a CPU, while a GPU waits for the host in each.
-CPU_WINDOW = 2**12
-ACCELERATOR_WINDOW = 2**18
+# The most index keys in one product. A longer array is read a window at a time, and only as far as
+# the queries see: it may be a cache that is mostly empty, or that holds other layers too. A loop's
+# iteration is cheap on a CPU, while a GPU waits for the host in each.
+CPU_WINDOW = 2**12  # for each batch row
+ACCELERATOR_WINDOW = 2**18  # for all rows together
 
 
 def can_select(index_query: jax.Array, index_key: jax.Array, block_size: int) -> bool:
@@ -58,7 +58,9 @@ def top_blocks(
     return lax.platform_dependent(
         *operands,
         cpu=functools.partial(rank, window=CPU_WINDOW),
-        default=functools.partial(rank, window=ACCELERATOR_WINDOW),
+        default=functools.partial(
+            rank, window=max(ACCELERATOR_WINDOW // len(index_key), CPU_WINDOW)
+        ),
     )
 
 
