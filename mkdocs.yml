@@ -13,6 +13,7 @@ nav:
       - docs/layer.md
       - docs/checkpoints.md
       - docs/generation.md
+      - docs/maxtext.md
       - docs/parallel.md
   - Reference:
       - docs/api.md
