@@ -22,8 +22,8 @@ from jax_msa.layers.options import (
     LayerOptions,
     Mode,
     as_keywords,
-    complete,
-    complete_indexer,
+    indexer_options,
+    layer_options,
 )
 from jax_msa.layers.parameters import has_bias, norm_sizes, projection_shapes
 from jax_msa.layers.projections import Parts, project, rotary_positions
@@ -46,7 +46,7 @@ class Indexer(nn.Module, IndexerOptions):
     scale_init: nn.initializers.Initializer = nn.initializers.ones
 
     def __post_init__(self) -> None:
-        _keep_hashable(self, _completed_indexer(self))  # refuses bad options at once
+        _keep_hashable(self, indexer_options(**as_keywords(self)))  # refuses bad options at once
         super().__post_init__()
 
     @nn.compact
@@ -59,7 +59,7 @@ class Indexer(nn.Module, IndexerOptions):
         context_parallel: ContextParallel | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         """The index query, `[B, T, Hi, Di]`, and the index key, `[B, T, Hik, Di]`."""
-        options = _completed_indexer(self)
+        options = indexer_options(**as_keywords(self))
         kernel_inits = {"index_key": self.index_key_kernel_init}
         parts = _make_parts(self, options, x, kernel_inits, nn.initializers.zeros)
         positions = rotary_positions(x, positions, segment_ids, context_parallel)
@@ -234,15 +234,7 @@ def _make_parts(
 
 def _completed(module: LayerOptions) -> LayerOptions:
     """A copy, since `clone` would take sizes that were filled in for sizes that were given."""
-    options = LayerOptions(**as_keywords(module))
-    complete(options)
-    return options
-
-
-def _completed_indexer(module: IndexerOptions) -> IndexerOptions:
-    options = IndexerOptions(**as_keywords(module))
-    complete_indexer(options)
-    return options
+    return layer_options(**as_keywords(module))
 
 
 def _keep_hashable(module: IndexerOptions, completed: IndexerOptions) -> None:

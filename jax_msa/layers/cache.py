@@ -12,7 +12,6 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
@@ -20,7 +19,6 @@ from jax_msa.core.options import MAX_LENGTH
 from jax_msa.layers.checks import check_size
 from jax_msa.layers.options import LayerOptions
 from jax_msa.layers.parameters import head_shapes
-from jax_msa.manual_axes import varying_like
 
 CACHED_HEADS = ("key", "value", "index_key")
 
@@ -72,7 +70,7 @@ class StackedCache:
     def store(
         self, at: jax.Array, heads: Mapping[str, jax.Array], documents: jax.Array, index: jax.Array
     ) -> Self:
-        """Write tokens at `at`, `[B, T]`: a run of positions, and then any past the end to drop."""
+        """Write tokens at the positions `at`, `[B, T]`. A position past the end is dropped."""
         return dataclasses.replace(
             self,
             index=sharded_as(index, self.index),
@@ -184,32 +182,12 @@ def sharded_as(array: jax.Array, model: jax.Array, axes: int | None = None) -> j
 
 
 def _write(stored: jax.Array, at: jax.Array, new: jax.Array) -> jax.Array:
-    is_fp8 = stored.dtype == jnp.float8_e4m3fn
-    if is_fp8:  # Saturate as selection does; a cast gives NaN.
+    if stored.dtype == jnp.float8_e4m3fn:  # Saturate as selection does; a cast gives NaN.
         largest = float(jnp.finfo(stored.dtype).max)
         new = jnp.clip(new, -largest, largest)
-    operands = stored, sharded_as(at, stored, 1), sharded_as(new.astype(stored.dtype), stored)
-    if is_fp8 and not jax.typeof(stored).sharding.mesh.explicit_axes:
-        return lax.platform_dependent(*operands, cpu=_update_each_row, default=_scatter)
-    return _scatter(*operands)
-
-
-def _scatter(stored: jax.Array, at: jax.Array, new: jax.Array) -> jax.Array:
-    return jax.vmap(lambda row, at, tokens: row.at[at].set(tokens, mode="drop"))(stored, at, new)
-
-
-def _update_each_row(stored: jax.Array, at: jax.Array, new: jax.Array) -> jax.Array:
-    """`_scatter` by way of slices. To scatter into FP8 on a CPU, XLA widens the whole array."""
-    origins = jnp.minimum(at[:, 0], stored.shape[1] - at.shape[1])
-
-    def update_row(row: jax.Array, stored: jax.Array) -> jax.Array:
-        corner = row, origins[row], jnp.int32(0), jnp.int32(0)
-        window = lax.dynamic_slice(stored, corner, (1, *new.shape[1:]))
-        window = _scatter(window, at[row][None] - origins[row], new[row][None])
-        return lax.dynamic_update_slice(stored, window, corner)
-
-    rows = jnp.int32(len(stored))
-    return lax.fori_loop(jnp.int32(0), rows, update_row, varying_like(stored, at, new))
+    return jax.vmap(lambda row, at, tokens: row.at[at].set(tokens, mode="drop"))(
+        stored, sharded_as(at, stored, 1), sharded_as(new.astype(stored.dtype), stored)
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -217,12 +217,14 @@ def _layer_kinds(settings: Settings) -> tuple[str, list[Any]]:
     has_window, cause = window is not None, f"sliding_window={window!r}"
     if "use_sliding_window" in settings.values:
         has_window, cause = settings.flag("use_sliding_window"), "use_sliding_window"
-    if not has_window or "sliding_window" in settings.nulls:
+    if pattern == "alternate":
+        sliding = layers[::2]
+    elif not has_window or "sliding_window" in settings.nulls:
         sliding = range(0)
     elif pattern == "upper":
         sliding = layers[settings.size("max_window_layers", least=0) :]
     else:
-        sliding = layers[::2] if pattern == "alternate" else layers
+        sliding = layers
     return cause, ["sliding_attention" if n in sliding else "full_attention" for n in layers]
 
 

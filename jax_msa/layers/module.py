@@ -18,9 +18,10 @@ from jax_msa.layers.options import (
     IndexerOptions,
     LayerOptions,
     Mode,
+    as_keywords,
     check_mode,
-    complete,
-    complete_indexer,
+    indexer_options,
+    layer_options,
 )
 from jax_msa.layers.parameters import has_bias, norm_sizes, projection_shapes
 from jax_msa.layers.projections import Parts, project, rotary_positions
@@ -55,8 +56,7 @@ class Indexer(IndexerOptions, nnx.Module):
         scale_init: nnx.Initializer = nnx.initializers.ones,
         **options: Any,
     ) -> None:
-        IndexerOptions.__init__(self, **options)
-        complete_indexer(self)
+        IndexerOptions.__init__(self, **as_keywords(indexer_options(**options)))
         self.in_features = in_features
         kernel_inits = {"index_key": index_key_kernel_init}
         _add_parts(self, rngs, kernel_init, kernel_inits, nnx.initializers.zeros, scale_init)
@@ -112,8 +112,7 @@ class SparseAttention(LayerOptions, nnx.Module):
         sinks_init: nnx.Initializer = nnx.initializers.zeros,
         **options: Any,
     ) -> None:
-        LayerOptions.__init__(self, **options)
-        complete(self)
+        LayerOptions.__init__(self, **as_keywords(layer_options(**options)))
         self.in_features = in_features
         self._always_dense = not self.index_branch and self.mode == "dense"
         kernel_inits = {"out": out_kernel_init, "index_key": index_key_kernel_init}

@@ -104,9 +104,23 @@ class LayerOptions(IndexerOptions):
     index_cache_dtype: DTypeLike | None = None
 
 
-def complete_indexer(options: IndexerOptions) -> None:
-    """Fill in the sizes that default to others, and refuse those that make no index branch."""
+def indexer_options(**keywords: Any) -> IndexerOptions:
+    """Checked and hashable options, with the sizes that default to others filled in."""
+    options = IndexerOptions(**keywords)
     _complete_rope(options)
+    _complete_indexer(options)
+    return options
+
+
+def layer_options(**keywords: Any) -> LayerOptions:
+    """The same for a whole layer."""
+    options = LayerOptions(**keywords)
+    _complete_rope(options)
+    _complete_layer(options)
+    return options
+
+
+def _complete_indexer(options: IndexerOptions) -> None:
     _fill_size(options, "num_index_heads")
     _fill_size(options, "num_index_key_heads")
     _fill_size(options, "index_head_dim", 128)
@@ -117,9 +131,7 @@ def complete_indexer(options: IndexerOptions) -> None:
     check_number("norm_epsilon", options.norm_epsilon, 0)
 
 
-def complete(options: LayerOptions) -> None:
-    """Fill in the sizes that default to others, and refuse those that make no layer."""
-    _complete_rope(options)
+def _complete_layer(options: LayerOptions) -> None:
     _fill_size(options, "num_heads")
     _fill_size(options, "head_dim")
     _fill_size(options, "num_kv_heads", options.num_heads)
@@ -138,7 +150,7 @@ def complete(options: LayerOptions) -> None:
     _fill_size(options, "index_head_dim", options.head_dim)
     _fill_size(options, "index_rotary_dim", min(options.rotary_dim, options.index_head_dim), 0)
     _check_divides(options, "num_index_heads", "num_heads")
-    complete_indexer(options)
+    _complete_indexer(options)
     fewer, more = sorted((options.num_kv_heads, options.num_index_heads))
     if more % fewer:
         raise ValueError(
@@ -188,6 +200,7 @@ def operation_options(options: LayerOptions, **of_one_call: Any) -> core.Options
 def _complete_rope(options: IndexerOptions) -> None:
     """Check the rotary options, and make them hashable."""
     check_number("rope_theta", options.rope_theta, 1)
+    options.rope_theta = float(options.rope_theta)
     scaling = options.rope_scaling = rope_scaling.checked(options.rope_scaling)
     if scaling and scaling["rope_type"] == "yarn" and options.rope_theta == 1:
         raise ValueError("rope_theta must be above 1 for YaRN")

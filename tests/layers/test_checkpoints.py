@@ -1,5 +1,7 @@
 """`from_transformers` on made-up checkpoints. test_transformers.py compares with the library."""
 
+import json
+import re
 import warnings
 
 import flax.linen as nn
@@ -9,10 +11,12 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax.sharding import PartitionSpec as P
+from safetensors.numpy import save_file
 
 from jax_msa import SparseAttention, is_index_parameter, linen
 from jax_msa.layers.checkpoints import read_config
 from jax_msa.layers.options import as_keywords
+from tests.support import ROOT
 from tests.support.layer_cases import (
     assert_close,
     exact_and_quick,  # noqa: F401
@@ -121,6 +125,79 @@ def test_minimax_first_blocks_and_dense_layers():
     assert not nnx.state(layer, is_index_parameter)
 
 
+def test_the_manuals_sample_loads_minimax_as_it_is_stored(tmp_path, monkeypatch):
+    sparse = ON_DISK["sparse_attention_config"] | {
+        "sparse_attention_freq": [0, 0, 0, 1],
+        "sparse_disable_index_value": [0, 0, 0, 1],
+    }
+    text = ON_DISK | {"num_hidden_layers": 4, "sparse_attention_config": sparse}
+    arrays = [
+        (f"language_model.model.layers.{n}.self_attn.{name}", array.astype(jnp.bfloat16))
+        for n, weights in enumerate([DENSE | NORMS] * 3 + [minimax_weights("index_")])
+        for name, array in weights.items()
+    ]
+    folder, shards = tmp_path / "MiniMax-M3", {}
+    folder.mkdir()
+    for n in range(3):
+        save_file(dict(arrays[n::3]), folder / f"model-{n}.safetensors")
+        shards |= dict.fromkeys(dict(arrays[n::3]), f"model-{n}.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "minimax_m3_vl", "text_config": text})
+    )
+
+    monkeypatch.chdir(tmp_path)
+    page, names = (ROOT / "docs/checkpoints.md").read_text(), {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    dense, sparse = map(names["load_layer"], (2, 3))
+    assert (dense.index_branch, dense.mode, sparse.mode) == (False, "dense", "sparse")
+    assert_close(sparse.index_key.kernel[...], INDEX["k_proj.weight"].T, 2**-8)
+
+
+def test_keywords_override_settings_that_would_be_refused():
+    broken = {"num_key_value_heads": "2", "rope_scaling": {"type": "dynamic"}, "head_dim": 0}
+    layer = SparseAttention.from_transformers(
+        LLAMA | broken, DENSE, num_kv_heads=2, rope_scaling=None, head_dim=8
+    )
+    assert (layer.num_kv_heads, layer.rope_scaling, layer.rotary_dim) == (2, None, 8)
+
+
+def test_settings_without_effect_are_let_through():
+    config = MINIMAX | {
+        "quantization_config": {"quant_method": "mxfp8"},  # The weights show that they are floats.
+        "sparse_attention_config": {"sparse_new_switch": False, "sparse_new_list": [0, 0]},
+        "index_local_blocks": None,
+    }
+    assert SparseAttention.from_transformers(config, minimax_weights()).local_blocks == 1
+
+
+@pytest.mark.parametrize("value", [2.0, "16", -1, True, [2]])
+@pytest.mark.parametrize("name", [*SIZES, *(name for name in MINIMAX if "index" in name)])
+def test_a_size_that_is_no_count_is_named(name, value):
+    with pytest.raises(ValueError, match=f"config's {name} must be"):
+        read_config(MINIMAX | {name: value})
+
+
+@pytest.mark.parametrize(
+    ("settings", "full", "other", "kind"),
+    [
+        ({"model_type": "gpt_oss"}, 1, 0, "sliding"),
+        (
+            {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 2},
+            1,
+            2,
+            "sliding",
+        ),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, 0, 1, "sliding"),
+        ({"model_type": "qwen3_next"}, 3, 2, "linear"),
+    ],
+)
+def test_only_the_full_attention_layers_of_a_mixed_model_load(settings, full, other, kind):
+    assert read_config(LLAMA | settings, layer_idx=full)["num_heads"] == 4
+    with pytest.raises(ValueError, match=f"layer {other} '{kind}_attention', which is not supp"):
+        read_config(LLAMA | settings, layer_idx=other)
+
+
 def test_a_dense_layer_gets_a_fresh_index_branch():
     first, second = (
         SparseAttention.from_transformers(LLAMA, DENSE, rngs=nnx.Rngs(seed), top_k_blocks=5)
@@ -176,6 +253,13 @@ def test_linen_keeps_its_initialisers_and_their_partitioning():
         ({"rope_parameters": {"rope_type": "default", "mrope_section": [2]}}, "mrope_section"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rotary_dim": 4}, "rotary_dim=4"),
+        ({"rope_scaling": "linear"}, "rope_scaling must be a dict"),
+        ({"rope_theta": "1e4"}, "rope_theta must be a number"),
+        ({"num_attention_heads": 0}, "num_attention_heads must be at least 1"),
+        ({"attention_bias": "false"}, "attention_bias must be true or false"),
+        ({"sparse_attention_config": {"sparse_new_switch": True}}, "on sparse_new_switch=True"),
+        ({"model_type": "mistral"}, "sliding_window=4096 makes layers 'sliding_attention'"),
+        ({"model_type": "gpt_oss"}, "pass the layer_idx of a 'full_attention' layer"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"sliding_window": 4096}, "sliding_window"),
         ({"use_sliding_window": True}, "use_sliding_window"),

@@ -12,7 +12,6 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from jax_msa import is_index_parameter, linen
-from jax_msa.layers.rotary import rotate
 from tests.support.layer_cases import (
     FEATURES,
     ON_KERNELS,
@@ -21,6 +20,7 @@ from tests.support.layer_cases import (
     call,
     exact_and_quick,  # noqa: F401
     make_layer,
+    noise,
     normal,
     parameters,
     reference_layer,
@@ -91,11 +91,26 @@ def test_only_the_distance_between_positions_matters_even_at_sixteen_million():
     assert np.abs(stretched - near).max() > 0.1
 
 
-def test_rotary_angles_are_right_at_a_million_tokens():
-    position, theta = 2**20 - 1, 5e6
-    turned = rotate(np.repeat([1.0, 0], 32).reshape(1, 1, 1, 64), np.array([[position]]), 64, theta)
-    angles = position * theta ** (-np.arange(32) / 32)
-    assert_close(turned.ravel(), np.concatenate([np.cos(angles), np.sin(angles)]), 1e-3)
+def test_a_view_switches_the_mode_of_a_whole_model():
+    model = nnx.List([make_layer(), make_layer(index_branch=False, mode="dense")])
+    warm = nnx.view(model, mode="warmup")
+    assert [each.mode for each in (*warm, *model)] == ["warmup", "dense", "sparse", "dense"]
+    out, loss = call(warm[0], X, mode=None)
+    assert_close((out[0], loss[0]), reference_layer(model[0], X[0], sparse=False))
+    with pytest.raises(ValueError, match="mode must be one of"):
+        nnx.view(model, mode="warm-up")
+
+
+@pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
+@pytest.mark.parametrize("part", ["query", "key", "value", "out", "index_query", "index_key"])
+def test_an_adapter_of_another_dtype_may_wrap_any_projection(part, dtype):
+    layer = make_layer(dtype=dtype, param_dtype=jnp.bfloat16)
+    base = getattr(layer, part)
+    sizes = base.in_features, 2, base.out_features
+    adapter = nnx.LoRA(*sizes, base_module=base, a_initializer=noise, rngs=nnx.Rngs(0))
+    setattr(layer, part, adapter)
+    out, _ = nnx.eval_shape(lambda layer: layer(X.astype(jnp.bfloat16)), layer)
+    assert out.dtype == (jnp.float32 if (part, dtype) == ("out", None) else jnp.bfloat16)
 
 
 def test_the_index_loss_and_the_output_train_separate_parameters():
@@ -286,6 +301,8 @@ def test_the_linen_twin_scans_with_partitioned_parameters():
         ({"use_bias": "false"}, TypeError, "use_bias must be True or False"),
         ({"deterministic_gradients": 1}, TypeError, "deterministic_gradients is 1"),
         ({"num_heads": 6, "num_index_heads": 3}, ValueError, "must divide the other"),
+        ({"mode": "warm"}, ValueError, "mode must be one of"),
+        ({"index_cache_dtype": jnp.float8_e4m3fn}, ValueError, "with the same selection_dtype"),
         ({"top_k": 4}, TypeError, "top_k"),
     ],
 )

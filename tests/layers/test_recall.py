@@ -51,6 +51,15 @@ def test_many_samples_approach_the_mean_over_all_queries_with_a_choice():
     np.testing.assert_allclose(actual, np.mean(expected, axis=0), atol=2e-3)
 
 
+def test_a_second_eager_call_compiles_nothing(caplog):
+    arrays = draw(1, 13)
+    with jax.log_compiles():
+        for is_first in (True, False):
+            caplog.clear()
+            measure_recall(*arrays, block_size=4, top_k_blocks=2)
+            assert ("Compiling" in caplog.text) == is_first
+
+
 def test_nothing_is_missed_within_the_budget():
     np.testing.assert_array_equal(recall(*draw(1, 10), top_k_blocks=5), [1, 1, 1])
 
