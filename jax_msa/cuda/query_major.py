@@ -31,7 +31,8 @@ def attend_sparsely(
     block_size: int,
     scale: float,
 ) -> tuple[jax.Array, jax.Array]:
-    plan = Plan.make(query, key.shape[1], *blocks.shape[2:], block_size, FORWARD_EDGES)
+    _, _, index_heads, selected = blocks.shape
+    plan = Plan.make(query, key.shape[1], index_heads, selected, block_size, FORWARD_EDGES)
     main = Branch(plan, query, key)
     last = jnp.minimum(visibility.position, plan.keys - 1)
     split = _split(main, blocks, visibility, last)

@@ -1,7 +1,7 @@
 """Puts the tcgen05 scorer before SentryWard, a static verifier of PTX.
 
-The verifier refuses branches on data, so `Peaks` stands in for `select`: it gives the scorer a fixed
-run of blocks, and stores each block's score in place of ranking it.
+The verifier refuses branches on data, so `Peaks` stands in for `select`: it gives the scorer a
+fixed run of blocks, and stores each block's score in place of ranking it.
 """
 
 import json
