@@ -97,6 +97,11 @@ def pytest_runtest_setup(item):
             pytest.skip("JAX has no NVIDIA GPU")
         if obstacle := support.machine_obstacle():
             pytest.skip(obstacle)
+    if item.get_closest_marker("gpu") and hasattr(item, "callspec"):
+        configuration = item.callspec.params.get("configuration")
+        sizes = support.HEAD_SIZES[support.target().shared_bytes // 1024]
+        if isinstance(configuration, Configuration) and configuration.head_size > max(sizes):
+            pytest.skip("its heads do not fit in this build's shared memory")
 
 
 @pytest.hookimpl(wrapper=True)

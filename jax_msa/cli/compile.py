@@ -1,7 +1,7 @@
 """Fill the kernel cache ahead of time. Needs CuTeDSL, but no GPU.
 
-Compiles for this machine's GPU or, where there is none, for JAX_MSA_ARCH (sm_90a, sm_100a or
-sm_103a). The kernels serve every length, batch size and packing, in training and decoding, with or
+Compiles for this machine's GPU or, where there is none, for JAX_MSA_ARCH (sm_90a, for example).
+The kernels serve every length, batch size and packing, in training and decoding, with or
 without the index loss. JAX_MSA_CACHE_DIR moves the cache.
 """
 

@@ -31,4 +31,4 @@ def gpu_obstacle() -> str | None:
 
 def kernel_build() -> str:
     """The kernels' target and matrix instruction, as "sm_90a, wgmma". There must be a target."""
-    return ", ".join(support.target())
+    return str(support.target())

@@ -24,7 +24,7 @@ class Backend(Wrapper):
     """`Primitives` that run the kernels, jnp, or (for None) whichever suits the platform."""
 
     implementation: Implementation
-    target: tuple[str, str] | None = None  # Part of `jit`'s cache key: each build is traced anew.
+    target: support.Target | None = None  # Part of `jit`'s cache key: each build is traced anew.
 
     def call(self, name: str, call: Call[Results], arrays: tuple[Any, ...]) -> Results:
         def run(implementation: str) -> Results:

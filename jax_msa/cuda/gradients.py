@@ -19,6 +19,7 @@ from jax_msa.cuda.key_major.branch import (
 )
 from jax_msa.cuda.key_major.work_list import Round
 from jax_msa.cuda.runtime.kernel import Argument, InPlace
+from jax_msa.kernels.key_major.tiles import gradient_window
 from jax_msa.primitives import Gradients, LossCotangent, OutputCotangent, Visibility
 
 
@@ -113,7 +114,11 @@ def gradients(
         heads = blocks.shape[2]
     else:
         heads = _dense_heads(query, key) if loss is None else loss.index_query.shape[2]
-    edges = work_list(query, key, heads, blocks, visibility, block_size, BACKWARD_EDGES)
+    index_size = None if loss is None else loss.index_query.shape[3]
+    window = gradient_window(block_size, query.shape[3], index_size, support.target().shared_bytes)
+    if blocks is not None and window < block_size:
+        blocks = _halves(blocks)
+    edges = work_list(query, key, heads, blocks, visibility, window, BACKWARD_EDGES)
     main = Branch(edges.plan, query, key)
     lse, probability_scale = scaled_lse(lse, query)
     initial: dict[str, _Sums] = {}
@@ -183,6 +188,11 @@ def gradients(
         *(d_main.final(sums["main"]) if output else [None] * 3),
         *(d_index.final(sums["index"]) if loss else [None] * 2),
     )
+
+
+def _halves(blocks: jax.Array) -> jax.Array:
+    """The same keys, as twice as many blocks of half the size. Padding stays negative."""
+    return jnp.concatenate([2 * blocks, 2 * blocks + 1], axis=-1)
 
 
 def _dense_heads(query: jax.Array, key: jax.Array) -> int:

@@ -26,7 +26,7 @@ def top_blocks(
     itemsize, heads_per_key = index_query.dtype.itemsize, heads // key_heads
     size = max(size, PANEL_BYTES // itemsize)  # TMA widens the keys with zeros.
 
-    rows, width = _tile(count, block_size, itemsize)
+    rows, width = _tile(count, block_size, size, itemsize)
     packed_heads = 1
     if queries * heads_per_key <= rows:  # One read of the keys can serve all their heads.
         packed_heads = heads_per_key
@@ -70,10 +70,13 @@ def top_blocks(
     return Candidates(best["scores"], best["blocks"])
 
 
-def _tile(count: int, block_size: int, itemsize: int) -> tuple[int, int]:
+def _tile(count: int, block_size: int, size: int, itemsize: int) -> tuple[int, int]:
     """The most queries, and keys at a time, that fit in registers beside lists of `count`."""
     crowding = (count > 16) + (count > 32)
-    if support.target()[1] == "wgmma":
+    wgmma = support.target().instruction == "wgmma"
+    if size * itemsize > 256:  # A query takes twice the registers.
+        rows, width = 128, [128, 64, 32][crowding]
+    elif wgmma:
         rows, width = [(256, 128), (128, 128), (128, 64)][crowding]
     else:  # `mma.sync` needs registers for the keys too, and more still to widen FP8.
         rows, width = 128, [128, 64, 32][2 if itemsize == 1 else crowding]

@@ -1,16 +1,41 @@
 """Which GPU the kernels are compiled for, and which problems they can serve."""
 
 import os
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-ARCHITECTURES = {"9.0": "sm_90a", "10.0": "sm_100a", "10.3": "sm_103a"}
-HEAD_SIZES = (64, 128)
+ARCHITECTURES = {
+    "9.0": "sm_90a",
+    "10.0": "sm_100a",
+    "10.3": "sm_103a",
+    "12.0": "sm_120a",
+    "12.1": "sm_121a",
+}
+LARGE_SHARED_KIB, SMALL_SHARED_KIB = 227, 99
+"""A thread block's shared memory on the datacentre GPUs, and on compute capability 12."""
+HEAD_SIZES = {LARGE_SHARED_KIB: (64, 128, 256), SMALL_SHARED_KIB: (64, 128)}
 BLOCK_SIZES = (64, 128)
 MAX_GROUP = 32
 MAX_SELECTED = 64
+SCRATCH_FRACTION = 16
+"""A round's partial results take at most one part in this many of the GPU's memory."""
+
+
+class Target(NamedTuple):
+    """A build of the kernels."""
+
+    architecture: str
+    instruction: str
+    shared_bytes: int
+    """The budget from which each kernel's tiles follow."""
+
+    def __str__(self) -> str:
+        kib = self.shared_bytes // 1024
+        budget = "" if kib == LARGE_SHARED_KIB else f", {kib} KiB"
+        return f"{self.architecture}, {self.instruction}{budget}"
 
 
 def nvidia_gpu() -> jax.Device | None:
@@ -43,11 +68,35 @@ def matrix_instruction(architecture: str) -> str:
     return name
 
 
-def target() -> tuple[str, str]:
-    """The architecture and the matrix instruction to compile for."""
+def shared_kib(architecture: str) -> int:
+    """All that the target has, unless `JAX_MSA_SHARED_KIB` asks for a smaller GPU's tiles."""
+    available = [SMALL_SHARED_KIB] if architecture.startswith("sm_12") else list(HEAD_SIZES)
+    names = [str(size) for size in available]
+    name = os.environ.get("JAX_MSA_SHARED_KIB") or names[0]
+    if name not in names:
+        raise ValueError(
+            f"JAX_MSA_SHARED_KIB is {name!r}; {architecture} takes {' or '.join(names)}."
+        )
+    return int(name)
+
+
+def target() -> Target:
+    """The build for this machine."""
     if (name := architecture()) is None:
         raise ValueError(f"The kernels cannot run: {machine_obstacle()}.")
-    return name, matrix_instruction(name)
+    return Target(name, matrix_instruction(name), 1024 * shared_kib(name))
+
+
+def scratch_bytes(most: int) -> int:
+    """What a round's partial results may take: `most`, or less on a GPU with little memory.
+
+    The lesser size is a power of two, so that processes with nearly equal limits trace one program.
+    """
+    device = nvidia_gpu()
+    limit = device and (device.memory_stats() or {}).get("bytes_limit")
+    if not limit:  # No GPU, or an allocator that sets no limit.
+        return most
+    return min(most, 1 << (int(limit // SCRATCH_FRACTION).bit_length() - 1))
 
 
 def multiprocessors() -> int:
@@ -71,16 +120,19 @@ def machine_obstacle() -> str | None:
 def problem_obstacle(
     *, dtype: DTypeLike, head_sizes: dict[str, int], block_size: int, group: int, selected: int
 ) -> str | None:
-    """Why the kernels cannot serve a problem, or None.
+    """Why this machine's build of the kernels cannot serve a problem, or None.
 
     `head_sizes` maps argument names to their last axis. `group` is the number of query heads for
     each index head (1 for selection alone), and `selected` the blocks for each (0 for warm-up).
     """
     if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
         return f"the operands are {jnp.dtype(dtype).name}, and the kernels need bfloat16 or float16"
+    kib = target().shared_bytes // 1024
     for name, size in head_sizes.items():
-        if size not in HEAD_SIZES:
-            return f"{name} has head size {size}, and the kernels need 64 or 128"
+        if size not in HEAD_SIZES[LARGE_SHARED_KIB]:
+            return f"{name} has head size {size}, and the kernels need 64, 128 or 256"
+        if size not in HEAD_SIZES[kib]:
+            return f"{name} has head size {size}, which does not fit in {kib} KiB of shared memory"
     if block_size not in BLOCK_SIZES:
         return f"block_size is {block_size}, and the kernels need 64 or 128"
     if group > MAX_GROUP:

@@ -11,6 +11,8 @@ class DeviceKernel:
 
     instruction: str
     dtype: str
+    shared_budget: int
+    """The bytes of shared memory that a thread block may have, from which its tiles follow."""
     low_register: bool
     """Set where the usual build spills registers."""
 
@@ -23,11 +25,6 @@ class DeviceKernel:
     @property
     def threads(self) -> int:
         raise NotImplementedError
-
-    @property
-    def shared_budget(self) -> int:
-        """The bytes of shared memory that a thread block may have."""
-        return 227 * 1024
 
     @property
     def ctas_per_sm(self) -> int:

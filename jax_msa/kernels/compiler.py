@@ -82,6 +82,7 @@ def compile_kernel(
         shared = SharedMemory()
         kernel.trace(shared, *([WorkListArguments(*work)] if work else []), **named)
         shared_bytes = shared.size
+        assert shared_bytes <= kernel.shared_budget, f"{kernel} takes {shared_bytes} bytes"
 
     device = cute.kernel(
         _declare(entry, [_TYPES[kind] for _, kind, _ in parameters]), preprocess=False

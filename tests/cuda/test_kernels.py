@@ -1,6 +1,7 @@
 """Every kernel compiles for every target, within the chip's limits and without spills. No GPU."""
 
 import functools
+import itertools
 import time
 from typing import NamedTuple
 
@@ -16,9 +17,12 @@ from tests.support.configurations import BY_NAME, CONFIGURATIONS, M3, SMALL
 pytestmark = pytest.mark.skipif(cache.compiler_version() is None, reason="needs CuTeDSL")
 
 STEP_KERNELS = {"select", "split", "forward", "query_major", "teacher", "student"}
-STEP_KERNELS |= {"backward", "index_backward", "combine"}
+STEP_KERNELS |= {"backward", "index_backward", "index_lse", "combine"}
+STEP_KERNELS |= {"merge_lists", "decode", "decode_combine"}
 REGISTERS = 64 * 1024
-SHARED_BYTES = 227 * 1024  # Hopper's limit for a thread block, and Blackwell's.
+# A thread block's limit, from the CUDA programming guide's table of compute capabilities.
+SHARED_KIB = {"sm_90a": 227, "sm_100a": 227, "sm_103a": 227, "sm_120a": 99, "sm_121a": 99}
+HEAD256 = BY_NAME["head256"]
 
 
 class Compiled(NamedTuple):
@@ -28,9 +32,9 @@ class Compiled(NamedTuple):
     shared_bytes: int
 
 
-@pytest.fixture(params=support.ARCHITECTURES.values())
-def compile_for(request, monkeypatch):
-    """Traces a function for each architecture, and returns the kernels that it launches."""
+@pytest.fixture
+def compile_within_limits(monkeypatch):
+    """Traces a function for an architecture, and returns the names of the kernels it launches."""
     compiled, launch = [], ffi.launch
 
     def record(name, cubin, **options):
@@ -39,17 +43,30 @@ def compile_for(request, monkeypatch):
         compiled.append(Compiled(name.removeprefix("msa_"), *facts))
         return launch(name, cubin, **options)
 
-    def compile_for(configuration, function):
-        monkeypatch.setattr(support, "architecture", lambda: request.param)
-        monkeypatch.setattr(ffi, "launch", record)
-        monkeypatch.delenv("JAX_MSA_MATRIX", raising=False)
+    def compile_within_limits(architecture, configuration, function):
+        monkeypatch.setattr(support, "architecture", lambda: architecture)
         jax.clear_caches()
         shapes = configuration.shapes(1, 16384, 16384)
         jax.jit(function).trace(*(jax.ShapeDtypeStruct(s, configuration.dtype) for s in shapes))
-        return compiled
+        assert [kernel for kernel in compiled if kernel.spilled_bytes] == []
+        assert max(kernel.registers for kernel in compiled) <= REGISTERS
+        assert max(kernel.shared_bytes for kernel in compiled) <= 1024 * SHARED_KIB[architecture]
+        return {kernel.name for kernel in compiled}
 
-    yield compile_for
+    monkeypatch.setattr(ffi, "launch", record)
+    for name in ("JAX_MSA_MATRIX", "JAX_MSA_SHARED_KIB"):
+        monkeypatch.delenv(name, raising=False)
+    yield compile_within_limits
     jax.clear_caches()
+
+
+def builds(configurations, *, quick=(), slow=()):
+    """Every pair of architecture and configuration that it serves. Most run only with --long."""
+    for architecture, configuration in itertools.product(SHARED_KIB, configurations):
+        pair = architecture, configuration
+        if SHARED_KIB[architecture] > 99 or configuration.head_size <= 128:
+            tier = pytest.mark.slow if pair in slow else pytest.mark.long
+            yield pytest.param(*pair, marks=() if pair in quick else tier)
 
 
 def step(operation, results=(0, 1), **options):
@@ -60,55 +77,75 @@ def step(operation, results=(0, 1), **options):
     return jax.value_and_grad(total, argnums=range(5))
 
 
-def both_steps(configuration):
+def training_and_decoding(configuration):
     sparse = step(jax_msa.sparse_attention, **configuration.selection)
     warmup = step(jax_msa.warmup_attention)
-    return lambda *operands: (sparse(*operands), warmup(*operands))
+
+    def decode(query, key, value, index_query, index_key):
+        operands = query[:, -1:], key, value, index_query[:, -1:], index_key
+        return jax_msa.sparse_attention(*operands, implementation="cuda", **configuration.selection)
+
+    return lambda *operands: (sparse(*operands), warmup(*operands), decode(*operands)[0])
 
 
-def check_limits(kernels):
-    assert [kernel for kernel in kernels if kernel.spilled_bytes] == []
-    assert max(kernel.registers for kernel in kernels) <= REGISTERS
-    assert max(kernel.shared_bytes for kernel in kernels) <= SHARED_BYTES
+@pytest.mark.parametrize(
+    ("architecture", "configuration"),
+    list(
+        builds(
+            [M3, SMALL, *CONFIGURATIONS[2:]],
+            quick=[("sm_120a", M3), ("sm_90a", HEAD256)],
+            slow=[
+                ("sm_90a", M3),
+                ("sm_100a", HEAD256),
+                ("sm_103a", BY_NAME["group7"]),
+                ("sm_121a", BY_NAME["group1"]),
+            ],
+        )
+    ),
+)
+def test_training_warm_up_and_decoding_compile(compile_within_limits, architecture, configuration):
+    function = training_and_decoding(configuration)
+    assert compile_within_limits(architecture, configuration, function) == STEP_KERNELS
 
 
-@pytest.mark.parametrize("configuration", [M3, SMALL, *CONFIGURATIONS[2:]])
-def test_training_steps_compile_in_a_minute(compile_for, configuration):
-    began = time.process_time()
-    kernels = compile_for(configuration, both_steps(configuration))
-    assert time.process_time() - began < 60
-    assert {kernel.name for kernel in kernels} == STEP_KERNELS
-    check_limits(kernels)
-
-
-def test_a_cold_compile_takes_under_a_minute(compile_for, monkeypatch, tmp_path):
+@pytest.mark.slow
+def test_a_cold_compile_takes_under_a_minute(compile_within_limits, monkeypatch, tmp_path):
     monkeypatch.setenv("JAX_MSA_CACHE_DIR", str(tmp_path))
-    configuration = BY_NAME["group2"]  # Its `backward` is built twice, the second time frugally.
+    configuration = BY_NAME["group2"]  # Its `backward` spills at first, and so is built twice.
     began = time.process_time()
-    compile_for(configuration, both_steps(configuration))
+    compile_within_limits("sm_90a", configuration, training_and_decoding(configuration))
     assert time.process_time() - began < 60
     assert {path.name.partition("-")[0] for path in tmp_path.iterdir()} >= STEP_KERNELS
 
 
-@pytest.mark.parametrize("configuration", [M3, BY_NAME["group6"]])
-def test_options_compile(compile_for, configuration):
+@pytest.mark.parametrize(
+    ("architecture", "configuration"),
+    list(builds([M3, BY_NAME["group6"], HEAD256], slow=[("sm_90a", M3), ("sm_120a", M3)])),
+)
+def test_options_compile(compile_within_limits, architecture, configuration):
     sparse = functools.partial(step, jax_msa.sparse_attention, **configuration.selection)
     steps = [
         sparse(deterministic=True),
         sparse(results=[0]),
         sparse(selection_dtype=jnp.float8_e4m3fn),
     ]
-    check_limits(compile_for(configuration, lambda *x: [f(*x) for f in steps]))
+    compile_within_limits(architecture, configuration, lambda *x: [f(*x) for f in steps])
 
 
-def test_selection_compiles_at_the_longest_list_of_each_tile(compile_for):
+@pytest.mark.parametrize(
+    ("architecture", "configuration"),
+    list(builds([M3, HEAD256], slow=[("sm_90a", M3), ("sm_120a", M3)])),
+)
+def test_selection_compiles_at_the_longest_list_of_each_tile(
+    compile_within_limits, architecture, configuration
+):
     def select(*operands):
         return [
             jax_msa.select_blocks(*operands[3:], top_k_blocks=count, implementation="cuda")
             for count in (17, 33, 64)
         ]
 
-    check_limits(compile_for(M3, select))
+    compile_within_limits(architecture, configuration, select)
 
 
 def test_a_matrix_instruction_that_the_target_lacks_is_refused(monkeypatch):

@@ -164,8 +164,8 @@ def test_lengths_up_to_the_limit_trace_and_no_others(function):
 
 BEYOND_THE_KERNELS = [
     (operands(dtype=jnp.float32), {}, ["float32", "bfloat16 or float16"]),
-    (operands(size=96), {}, ["query", "96", "64 or 128"]),
-    (operands(index_size=32), {}, ["index_query", "32", "64 or 128"]),
+    (operands(size=96), {}, ["query", "96", "64, 128 or 256"]),
+    (operands(index_size=32), {}, ["index_query", "32", "64, 128 or 256"]),
     (operands(heads=66), {}, ["33", "32"]),
     (operands(), {"scale": -1.0}, ["scale is -1.0", "positive"]),
     (operands(), {"index_scale": 0.0}, ["index_scale is 0.0", "positive"]),
@@ -201,10 +201,10 @@ def test_the_kernels_refuse_windows_past_31_bits():
     """Each of many index heads has a table of all the windows of one head of keys."""
     key = jax.ShapeDtypeStruct((1, 2**24, 1, 64), jnp.bfloat16)
     arguments = {
-        "query": jax.ShapeDtypeStruct((1, 1, 8192, 64), jnp.bfloat16),
+        "query": jax.ShapeDtypeStruct((1, 17, 8192, 64), jnp.bfloat16),
         "key": key,
         "value": key,
-        "block_indices": integers(1, 1, 8192, 1),
+        "block_indices": integers(1, 17, 8192, 1),
         "implementation": "cuda",
     }
     phrases = ["windows of keys", "2^31", "Split"]

@@ -55,6 +55,8 @@ CONFIGURATIONS = (
     Configuration("group7",       jnp.bfloat16, 128, 128,  64,  14,  1, 2,  1,   8,    3,   2),
     Configuration("group32",      jnp.bfloat16, 128,  64, 128,  32,  1, 1,  1,   4),
     Configuration("shared_index", jnp.bfloat16, 128, 128, 128,  16,  4, 2,  1,   4),
+    Configuration("head256",      jnp.bfloat16, 256, 256, 128,  16,  2, 2,  1,   4),
+    Configuration("head256_few",  jnp.float16,  256, 128,  64,   6,  2, 2,  1,   4),
 )
 
 # The benchmark's shapes, for the tests of long sequences.

@@ -16,7 +16,7 @@ from jax_msa.cuda import support
 from jax_msa.kernels.abi import ROWS
 
 ROUND_BYTES = 2 << 30
-"""The size of a round's partial results."""
+"""The size of a round's partial results, on a GPU with memory to spare."""
 MOST_ROUND_SPANS = 65535
 """A grid's second axis ends there."""
 CACHED_QUERY_BYTES = 16 << 20
@@ -54,10 +54,10 @@ class Plan:
         batch, queries, heads, head_size = query.shape
         windows, group = -(-keys // block_size), heads // index_heads
         blocks_per_query = windows if selected is None else selected
-        edge_bytes = 2 * group * head_size
+        edge_bytes, round_bytes = 2 * group * head_size, support.scratch_bytes(ROUND_BYTES)
         wanted = max(CACHED_QUERY_BYTES // edge_bytes, window_edges * windows // blocks_per_query)
         length = max(
-            1, min(wanted, ROUND_BYTES // (blocks_per_query * edge_bytes), 2 * queries - 1)
+            1, min(wanted, round_bytes // (blocks_per_query * edge_bytes), 2 * queries - 1)
         )
         length = 1 << (length.bit_length() - 1)
         plan = cls(
@@ -92,7 +92,7 @@ class Plan:
 
     @property
     def rounds(self) -> int:
-        most = min(max(1, ROUND_BYTES // self.span_bytes), MOST_ROUND_SPANS)
+        most = min(max(1, support.scratch_bytes(ROUND_BYTES) // self.span_bytes), MOST_ROUND_SPANS)
         return -(-self.spans // most)
 
     @property

@@ -99,10 +99,11 @@ class Kernel:
         return dict(zip(results, arrays, strict=True))
 
     def _compiled(self, signature: list[tuple[str, str, int]]) -> tuple[bytes, int, int]:
-        architecture, instruction = support.target()
+        architecture, instruction, shared_budget = support.target()
         options = {
             "instruction": instruction,
             "dtype": _PTX_TYPES[jnp.dtype(self.dtype).name],
+            "shared_budget": shared_budget,
             **self.options,
         }
 

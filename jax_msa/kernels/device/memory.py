@@ -113,9 +113,13 @@ class SmemTile:
         """The rows from `index * rows` on. The tensor cores need `rows` to be a multiple of 8."""
         return replace(self, address=self.address + index * (rows * PANEL_BYTES), rows=rows)
 
+    def columns(self, index: Int32 | int, row_bytes: int) -> "SmemTile":
+        """The bytes of each row from `index * row_bytes` on, which must be whole panels."""
+        address = self.address + index * (row_bytes // PANEL_BYTES * self.panel_stride)
+        return replace(self, address=address, row_bytes=row_bytes)
+
     def panel(self, index: Int32 | int) -> "SmemTile":
-        address = self.address + index * self.panel_stride
-        return replace(self, address=address, row_bytes=PANEL_BYTES)
+        return self.columns(index, PANEL_BYTES)
 
     def chunk(self, row: Int32, column: Int32 | int) -> Int32:
         """The address of one of the eight 16-byte chunks of a row of the first panel."""

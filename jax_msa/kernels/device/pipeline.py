@@ -1,4 +1,8 @@
-"""Asynchronous copies, the barriers that order them, and the division of warps into roles."""
+"""Asynchronous copies, the barriers that order them, and the division of warps into roles.
+
+TMA's target is `shared::cta`. For `shared::cluster`, ptxas makes each copy on compute capability 12
+a call into the driver, and then ignores `setmaxnreg`.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -92,7 +96,7 @@ class TensorMap:
     def copy_tile(self, target: SmemTile, corner: Sequence[Int32], landed: Barrier) -> None:
         """Starts the copy of a box for each of the tile's panels. `corner` is outermost first."""
         text = (
-            f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global"
+            f"cp.async.bulk.tensor.{len(corner)}d.shared::cta.global"
             f".mbarrier::complete_tx::bytes [$0], [$1, {ptx.vector(3, len(corner))}], [$2];"
         )
         for panel, place in enumerate(self._boxes(target, corner)):
@@ -114,7 +118,7 @@ class TensorMap:
 
 def copy_contiguous(target: Int32, source: Global, size: Int32, landed: Barrier) -> None:
     """Has TMA copy `size` bytes, a multiple of 16, to shared memory as they are."""
-    text = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
+    text = "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
     asm(text, inputs=[target, source.address, size, landed.address])
 
 

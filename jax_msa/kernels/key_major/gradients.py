@@ -1,80 +1,94 @@
-"""What the two backward kernels share: where gradients of queries and keys go.
+"""What the two backward kernels share: where the gradients of queries and keys go.
 
-Each consumer holds 64 of the window's keys, and works on matrices of those keys by the step's rows.
+Their matrices of scores are transposed, 64 keys by the step's rows, so that the gradients of keys
+accumulate in registers over a whole window.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from cutlass import Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64
 
 from jax_msa.kernels.abi import PANEL_BYTES, ROWS
 from jax_msa.kernels.device import fragments, ptx
 from jax_msa.kernels.device.flow import Registers, either, when
-from jax_msa.kernels.device.memory import Global, SharedMemory, async_proxy_fence
+from jax_msa.kernels.device.memory import Global, SharedMemory, SmemTile, async_proxy_fence
 from jax_msa.kernels.device.pipeline import named_barrier_arrive, named_barrier_sync
 from jax_msa.kernels.key_major.span import DeviceWorkList, Span
-from jax_msa.kernels.key_major.stream import Schedule, Step
+from jax_msa.kernels.key_major.stream import Step
 from jax_msa.kernels.key_major.streaming_kernel import StreamingKernel
+
+
+class Portion(NamedTuple):
+    """The part of a window's gradients that one consumer holds: 64 keys by `channels`.
+
+    Consumers that hold different channels of the same keys each compute all of their scores.
+    """
+
+    band: Int32
+    slice: Int32 | int
+    channels: int
+
+    def of(self, tile: SmemTile) -> SmemTile:
+        """These channels of a tile of rows or keys."""
+        return tile.columns(self.slice, 2 * self.channels)
+
+    def zeros(self) -> Registers:
+        return Registers(Float32, self.channels // 2, 0.0)
+
+
+class KeySums(NamedTuple):
+    """The array to which thread blocks add the gradients of keys, and of values if there are any.
+
+    It is `[B, 1 or 2, length, heads, head_size]`, with a factor in `scales` for each of the first
+    two axes' entries. In deterministic mode it holds 64-bit integers, which add up in any order.
+    """
+
+    array: Global
+    scales: Global
+    length: Int32
 
 
 @dataclass(frozen=True)
 class GradientKernel(StreamingKernel):
     deterministic: bool
 
-    @property
-    def schedule(self) -> Schedule:
-        # One key buffer is enough: the next window loads while the last one's gradients go out.
-        return Schedule(
-            self.block_size // ROWS,
-            cooperative=True,
-            gatherers=3,
-            stages=3,
-            key_buffers=1,
-            registers=232,
-        )
-
-    def accumulator(self) -> Registers:
-        return Registers(Float32, self.head_size // 2, 0.0)
+    def portion(self, consumer: Int32) -> Portion:
+        slices = self.schedule.channel_slices
+        if slices == 1:
+            return Portion(consumer, 0, self.head_size)
+        return Portion(Int32(0), consumer, self.head_size // slices)
 
     def flush(
         self,
         work: DeviceWorkList,
-        first_key: Int32,
-        length: Int32,
-        accumulator_scales: Global,
-        key_sums: Global,
+        window: Int32,
+        portion: Portion,
+        sums: KeySums,
         *accumulators: Registers,
     ) -> None:
-        """Adds each accumulator of 64 keys, times its accumulator_scale, to its part of `key_sums`.
-
-        That is `[B, len(accumulators), S, heads, head_size]`.
-        In deterministic mode it holds 64-bit integers, whose sum does not depend on order.
-        """
-        span = Span(work)
-        width = self.head_size * (2 if self.deterministic else 1)
-        for index, sums in enumerate(accumulators):
+        """Scales each accumulator and adds it to its part of `sums`."""
+        first_key, span = window + ROWS * portion.band, Span(work)
+        words = 2 if self.deterministic else 1
+        width, add = self.head_size * words, _add_integers if self.deterministic else _add_floats
+        for index, accumulator in enumerate(accumulators):
             plane = span.batch * len(accumulators) + index
-            accumulator_scale = (accumulator_scales + plane).load(Float32)
+            scale = (sums.scales + plane).load(Float32)
             for half in range(2):
                 key = first_key + fragments.own_row(half)
-                row = key_sums.row(plane * length + key, span.key_heads * width)
-                row += span.key_head * width
-                values = [
-                    value * accumulator_scale for value in fragments.row_values(list(sums), half)
-                ]
-                if self.deterministic:
-                    _add_integers(row, values, key >= 0)
-                else:
-                    _add_floats(row, values, key >= 0)
+                row = sums.array.row(plane * sums.length + key, span.key_heads * width)
+                row += span.key_head * width + portion.slice * (portion.channels * words)
+                values = fragments.row_values(list(accumulator), half)
+                add(row, [value * scale for value in values], key >= 0)
 
 
-def _add_floats(row: Global, values: list[Float32], only_if: ptx.Boolean) -> None:
+def _add_floats(row: Global, values: list[Float32], only_if: Boolean) -> None:
     for first in range(0, len(values), 4):
         four, column = fragments.widen(values[first : first + 2], values[first + 2 : first + 4])
         (row + column + 4 * first).accumulate(four, only_if)
 
 
-def _add_integers(row: Global, values: list[Float32], only_if: ptx.Boolean) -> None:
+def _add_integers(row: Global, values: list[Float32], only_if: Boolean) -> None:
     """In each run of eight columns the even ones come first, so that a quad fills a sector."""
     row += 2 * (ptx.fresh_lane() & 3)
     for index, value in enumerate(values):
@@ -82,43 +96,61 @@ def _add_integers(row: Global, values: list[Float32], only_if: ptx.Boolean) -> N
 
 
 class QueryGradient:
-    """The product of a step's score gradients with the keys, written to the edges' slots.
+    """The product of a step's dS with the window's keys: each edge's partial dQ.
 
-    It sums over all the window's keys, so consumers pool their score gradients in shared memory.
-    They take turns at the product, and the one that is free goes ahead to the next step.
+    It sums over all of the window's keys, so dS passes through shared memory. Consumers that hold
+    different keys take turns at the product, and the one that is free goes on to the next step.
+    Each buffer of dS has a named barrier, whose id is one more than the buffer's index.
     """
 
     def __init__(self, kernel: GradientKernel, shared: SharedMemory):
-        self._kernel, self._consumers = kernel, kernel.schedule.consumers
-        self._pools = shared.tile(kernel.block_size, PANEL_BYTES, copies=kernel.schedule.stages)
+        self._kernel, self._schedule = kernel, kernel.schedule
+        self._buffers = shared.tile(kernel.block_size, PANEL_BYTES, self._schedule.dscore_buffers)
 
-    def share(self, d_scores: list[Int32], step: Step, consumer: Int32) -> None:
-        fragments.store(self._pools.copy(step.stage).band(consumer, ROWS), d_scores)
+    def store_dscores(self, d_scores: list[Int32], step: Step, portion: Portion) -> None:
+        index, bands = self._buffer_index(step, portion), self._schedule.key_bands
+        fragments.store(self._buffers.copy(index).band(portion.band, ROWS), d_scores)
         async_proxy_fence()
-        with when(consumer != self._owner(step)):
-            named_barrier_arrive(1 + step.stage, self._consumers)
+        with when(portion.band != self._owner(step)):
+            named_barrier_arrive(1 + index, bands)
 
-    def end_step(self, step: Step, consumer: Int32, partials: Global) -> None:
-        """Releases the step, after the product if that is this consumer's turn.
+    def end_step(self, step: Step, portion: Portion, partials: Global) -> None:
+        """Releases the step, and computes dQ if it is this consumer's turn.
 
-        `slots` is the span's part of the array.
+        `partials` is the span's part of the array.
         """
-        kernel = self._kernel
+        either(
+            portion.band == self._owner(step),
+            lambda: self._multiply(step, portion, partials),
+            step.release,
+        )
 
-        def multiply() -> None:
-            # A lone consumer has no branch here, so the product would start early and spill.
-            if self._consumers == 1:
-                ptx.scheduling_fence([])
-            named_barrier_sync(1 + step.stage, self._consumers)
-            sums = kernel.matrix.start(self._pools.copy(step.stage).T, step.keys[0])
+    def _multiply(self, step: Step, portion: Portion, partials: Global) -> None:
+        kernel, schedule, index = self._kernel, self._schedule, self._buffer_index(step, portion)
+        if schedule.key_bands == 1:  # With no branch here, the product would start early and spill.
+            ptx.scheduling_fence([])
+        if schedule.releases_early:
             targets = step.partial_rows()
-            kernel.matrix.finish(sums)
             step.release()
-            for half, target in enumerate(targets):
-                words = ptx.pack(kernel.dtype, fragments.row_values(list(sums), half))
-                fragments.store_partial(partials.row(target, kernel.head_size), words, target >= 0)
+        named_barrier_sync(1 + index, schedule.key_bands)
+        sums = kernel.matrix.start(self._buffers.copy(index).T, portion.of(step.keys[0]))
+        if not schedule.releases_early:
+            targets = step.partial_rows()
+        kernel.matrix.finish(sums)
+        if schedule.releases_early:  # There is one buffer, which the next step will overwrite.
+            named_barrier_sync(1 + index, schedule.key_bands)
+        else:
+            step.release()
+        for half, target in enumerate(targets):
+            words = ptx.pack(kernel.dtype, fragments.row_values(list(sums), half))
+            row = partials.row(target, kernel.head_size) + portion.slice * portion.channels
+            fragments.store_partial(row, words, target >= 0)
 
-        either(consumer == self._owner(step), multiply, step.release)
+    def _buffer_index(self, step: Step, portion: Portion) -> Int32 | int:
+        if self._schedule.releases_early:
+            return portion.slice
+        return portion.slice * self._schedule.stages + step.stage
 
     def _owner(self, step: Step) -> Int32:
-        return step.number & (self._consumers - 1)
+        """The band whose consumer computes the step's dQ."""
+        return step.number & (self._schedule.key_bands - 1)

@@ -1,6 +1,7 @@
-"""Gradients of the index branch, from the student less the teacher. A row is an edge."""
+"""Gradients of the index branch, whose dS is the student less the teacher. A row is an edge."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
 from cutlass import Float32, Int32
 
@@ -9,17 +10,15 @@ from jax_msa.kernels.device import fragments, ptx, softmax
 from jax_msa.kernels.device.flow import when
 from jax_msa.kernels.device.memory import Global, SharedMemory
 from jax_msa.kernels.device.pipeline import TensorMap
-from jax_msa.kernels.key_major.gradients import GradientKernel, QueryGradient
+from jax_msa.kernels.key_major import tiles
+from jax_msa.kernels.key_major.gradients import GradientKernel, KeySums, QueryGradient
 from jax_msa.kernels.key_major.span import DeviceWorkList, Span
-from jax_msa.kernels.key_major.stream import Schedule, Sources
+from jax_msa.kernels.key_major.stream import Sources, Step, Stream
 
 
 @dataclass(frozen=True)
 class IndexBackward(GradientKernel):
-    @property
-    def schedule(self) -> Schedule:
-        # Windows have few steps here, and there is room to load the next one early.
-        return replace(super().schedule, key_buffers=2, registers=216)
+    needs = tiles.INDEX_BACKWARD
 
     def trace(
         self,
@@ -38,32 +37,60 @@ class IndexBackward(GradientKernel):
         partials: Global,
         key_sums: Global,
     ) -> None:
+        """`teacher_scale` turns `teacher` into probabilities."""
         d_query = QueryGradient(self, shared)
         stream = self.stream(shared, Sources([index_key], [index_query], [lse, d_loss], teacher))
-        matrix = self.matrix
-
-        def consume(band: Int32) -> None:
-            own_partials = partials.row(Span(work).scratch_offset, self.head_size)
-            for window, steps in stream.windows():
-                d_keys = self.accumulator()
-                for step in steps:
-                    (queries,), (keys,) = step.rows, step.keys
-                    scores = matrix.start(keys.band(band, ROWS), queries.T)
-                    taught = ptx.unpack(self.dtype, fragments.load(step.teacher.panel(band).T))
-                    totals, weights = step.column_scalars(0), step.column_scalars(1)
-                    matrix.finish(scores)
-                    terms = zip(
-                        softmax.probabilities(scores, scale, totals), taught, weights, strict=True
-                    )
-                    scores.assign(ptx.fma(p, -teacher_scale, q) * weight for q, p, weight in terms)
-                    with when(step.masked):  # Last, since an unused row's teacher may be anything.
-                        step.mask_transposed(scores, band, 0.0)
-                    d_scores = ptx.pack(self.dtype, list(scores))
-
-                    matrix.start(d_scores, queries, into=d_keys)
-                    d_query.share(d_scores, step, band)
-                    matrix.finish(d_keys)
-                    d_query.end_step(step, band, own_partials)
-                self.flush(work, window + ROWS * band, length, accumulator_scales, key_sums, d_keys)
-
+        consume = partial(
+            self._consume,
+            stream=stream,
+            work=work,
+            scale=scale,
+            teacher_scale=teacher_scale,
+            d_query=d_query,
+            partials=partials,
+            key_sums=KeySums(key_sums, accumulator_scales, length),
+        )
         self.run(stream, work, consume)
+
+    def _consume(
+        self,
+        consumer: Int32,
+        *,
+        stream: Stream,
+        work: DeviceWorkList,
+        scale: Float32,
+        teacher_scale: Float32,
+        d_query: QueryGradient,
+        partials: Global,
+        key_sums: KeySums,
+    ) -> None:
+        matrix, portion = self.matrix, self.portion(consumer)
+        partials = partials.row(Span(work).scratch_offset, self.head_size)
+        # The store should overlap the product, but with sliced channels that crashes CuTeDSL 4.9.
+        store_first = self.schedule.channel_slices > 1
+        for window, steps in stream.windows():
+            d_keys = portion.zeros()
+            for step in steps:
+                d_scores = self._score_gradients(step, portion.band, scale, teacher_scale)
+                if store_first:
+                    d_query.store_dscores(d_scores, step, portion)
+                matrix.start(d_scores, portion.of(step.rows[0]), into=d_keys)
+                if not store_first:
+                    d_query.store_dscores(d_scores, step, portion)
+                matrix.finish(d_keys)
+                d_query.end_step(step, portion, partials)
+            self.flush(work, window, portion, key_sums, d_keys)
+
+    def _score_gradients(
+        self, step: Step, band: Int32, scale: Float32, teacher_scale: Float32
+    ) -> list[Int32]:
+        """dS for 64 of the keys, transposed and packed."""
+        scores = self.matrix.start(step.keys[0].band(band, ROWS), step.rows[0].T)
+        teacher = ptx.unpack(self.dtype, fragments.load(step.teacher.panel(band).T))
+        lse, d_loss = step.column_scalars(0), step.column_scalars(1)
+        self.matrix.finish(scores)
+        terms = zip(softmax.probabilities(scores, scale, lse), teacher, d_loss, strict=True)
+        scores.assign(ptx.fma(p, -teacher_scale, q) * weight for q, p, weight in terms)
+        with when(step.masked):  # Last, since an unused row's teacher may hold anything.
+            step.mask_transposed(scores, band, 0.0)
+        return ptx.pack(self.dtype, list(scores))

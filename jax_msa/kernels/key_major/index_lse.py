@@ -1,6 +1,7 @@
 """The LSE of each edge's index scores, in base 2. A row is an edge."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from cutlass import Float32, Int32
 
@@ -8,18 +9,15 @@ from jax_msa.kernels.device import ptx, softmax
 from jax_msa.kernels.device.flow import when
 from jax_msa.kernels.device.memory import Global, SharedMemory
 from jax_msa.kernels.device.pipeline import TensorMap
+from jax_msa.kernels.key_major import tiles
 from jax_msa.kernels.key_major.span import DeviceWorkList, Span
-from jax_msa.kernels.key_major.stream import Schedule, Sources
+from jax_msa.kernels.key_major.stream import Sources, Stream
 from jax_msa.kernels.key_major.streaming_kernel import StreamingKernel
 
 
 @dataclass(frozen=True)
 class IndexLse(StreamingKernel):
-    @property
-    def schedule(self) -> Schedule:
-        return Schedule(
-            consumers=3, cooperative=False, gatherers=3, stages=6, key_buffers=3, registers=152
-        )
+    needs = tiles.INDEX_LSE
 
     def trace(
         self,
@@ -32,22 +30,25 @@ class IndexLse(StreamingKernel):
         partial_lse: Global,
     ) -> None:
         stream = self.stream(shared, Sources([index_key], [index_query]))
-        matrix = self.matrix
+        self.run(stream, work, partial(self._consume, stream, work, scale, partial_lse))
 
-        def consume(consumer: Int32) -> None:
-            first_row = Span(work).scratch_offset
-            for step in stream.steps(consumer):
-                scores = matrix.start(step.rows[0], step.keys[0].T)
-                targets = step.partial_rows()
-                matrix.finish(scores)
-                with when(step.masked):
-                    step.mask(scores, -ptx.INFINITY)
-                step.release()
-                powers, shifts = softmax.exponentiate(scores, scale)
-                for total, shift, target in zip(
-                    softmax.row_sums(powers), shifts, targets, strict=True
-                ):
-                    writes = (target >= 0) & ((ptx.lane() & 3) == 0)
-                    (partial_lse + (first_row + target)).store([ptx.log2(total) - shift], writes)
-
-        self.run(stream, work, consume)
+    def _consume(
+        self,
+        stream: Stream,
+        work: DeviceWorkList,
+        scale: Float32,
+        partial_lse: Global,
+        consumer: Int32,
+    ) -> None:
+        matrix, first_row = self.matrix, Span(work).scratch_offset
+        for step in stream.steps(consumer):
+            scores = matrix.start(step.rows[0], step.keys[0].T)
+            targets = step.partial_rows()
+            matrix.finish(scores)
+            with when(step.masked):
+                step.mask(scores, -ptx.INFINITY)
+            step.release()
+            powers, shifts = softmax.exponentiate(scores, scale)
+            for total, shift, target in zip(softmax.row_sums(powers), shifts, targets, strict=True):
+                writes = (target >= 0) & ((ptx.lane() & 3) == 0)
+                (partial_lse + (first_row + target)).store([ptx.log2(total) - shift], writes)

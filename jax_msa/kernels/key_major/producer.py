@@ -1,8 +1,8 @@
 """The producer's side of a `Stream`.
 
-Its warps all walk the thread block's edges, and so agree on the steps without a word. The last warp
-loads the windows of keys. The others take turns to gather a step's rows, because one warp alone
-would need longer for that than the consumers need for the step.
+Each of its warps walks all of the thread block's edges, so they find the same steps without
+communicating. The last warp loads the windows of keys. The others take turns to gather a step's
+rows, because one warp alone would need longer for that than the consumers need for the step.
 """
 
 from collections.abc import Iterator
@@ -17,14 +17,14 @@ from jax_msa.kernels.device.flow import Registers, Variable, repeat_while, when
 from jax_msa.kernels.device.memory import store_shared
 from jax_msa.kernels.key_major.gather import Run, gather
 from jax_msa.kernels.key_major.span import DeviceWorkList, Span
-from jax_msa.kernels.key_major.stream import HEADER, NO_WINDOW, Stream
+from jax_msa.kernels.key_major.stream import NO_WINDOW, Header, Stream
 
 
 class Producer:
     def __init__(self, stream: Stream, work: DeviceWorkList):
         self._stream, self._work, self._span = stream, work, Span(work)
         self._step_edges = ROWS // stream.group
-        self._ordinal, self._window = Variable(-1), Variable(NO_WINDOW)
+        self._window_number, self._window = Variable(-1), Variable(NO_WINDOW)
 
     def run(self) -> None:
         warp = ptx.broadcast(ptx.warp())
@@ -36,20 +36,21 @@ class Producer:
     def _load_windows(self) -> None:
         stream, span, loaded = self._stream, self._span, Variable(-1)
         for run in self._runs():
-            with when(run.ordinal != loaded.value):
-                loaded.value = run.ordinal
-                stream.keys_released.wait_for_reuse(run.ordinal)
-                landed = stream.keys_filled[run.ordinal]
-                landed.arrive(sum(tile.size for tile in stream.keys))
-                _, buffer = ptx.divide(run.ordinal, stream.schedule.key_buffers)
+            with when(run.window_number != loaded.value):
+                loaded.value = run.window_number
+                stream.keys_released.wait_for_reuse(run.window_number)
+                filled = stream.keys_filled[run.window_number]
+                filled.arrive(sum(tile.size for tile in stream.keys))
+                _, buffer = ptx.divide(run.window_number, stream.schedule.key_buffers)
                 corner = [span.batch, run.window, span.key_head * stream.head_size]
                 with when(ptx.lane() == 0):
                     for source, tile in zip(stream.sources.keys, stream.keys, strict=True):
-                        source.copy_tile(tile.copy(buffer), corner, landed)
+                        source.copy_tile(tile.copy(buffer), corner, filled)
 
     def _gather_steps(self, warp: Int32) -> None:
         stream, size = self._stream, self._step_edges
-        walked, own = Variable(0), Variable(warp)  # Steps before this run; this warp's next.
+        walked = Variable(0)  # The number of steps before this run.
+        own = Variable(warp)  # The number of this warp's next step.
         for run in self._runs():
             skipped = (own.value - walked.value) * size
             with when(skipped < run.edges):
@@ -58,11 +59,12 @@ class Producer:
                 gather(stream, self._work, self._span, own.value, step)
                 own.value += stream.schedule.gatherers
             walked.value += ptx.divide(run.edges + (size - 1), size)[0]
-        with when(own.value < walked.value + stream.schedule.stride):  # Each consumer's last word.
+        # An end-of-stream sentinel for each consumer that takes turns, or one for all.
+        with when(own.value < walked.value + stream.schedule.stride):
             stream.released.wait_for_reuse(own.value)
             with when(ptx.lane() == 0):
-                header = [self._ordinal.value + 1, Int32(NO_WINDOW), Int32(0), Int32(0)]
-                store_shared(stream.notes(own.value) + HEADER, header)
+                header = Header(self._window_number.value + 1, Int32(NO_WINDOW), Int32(0), Int32(0))
+                store_shared(stream.metadata(own.value), header)
             stream.filled[own.value].arrive_each()
 
     def _runs(self) -> Iterator[Run]:
@@ -72,6 +74,7 @@ class Producer:
         cursor, ahead = Variable(begin), Registers(Int32, -(-reach // ptx.WARP))
 
         def look_ahead() -> None:
+            """Starts loading the next ranges, so that they arrive during this run's work."""
             for index in range(len(ahead)):
                 place = cursor.value + ptx.lane() + ptx.WARP * index
                 ahead[index] = self._span.read(self._work.sorted_ranges, place, place < end)
@@ -88,9 +91,9 @@ class Producer:
             cursor.value += edges
             look_ahead()
             with when(used):
-                self._ordinal.value += Int32(window != self._window.value)
+                self._window_number.value += Int32(window != self._window.value)
                 self._window.value = window
-                yield Run(first, edges, window, self._ordinal.value)
+                yield Run(first, edges, window, self._window_number.value)
 
     def _window_of(self, keys: Int32) -> Int32:
         """The first key of the window that serves a range.

@@ -1,4 +1,4 @@
-"""The loop that the sparse kernels share: keys stay, and their queries stream past.
+"""The loop that the key-major kernels share: keys stay, and their queries stream past.
 
 A thread block takes a range of its span's sorted edges. The range is cut into *steps*, runs of
 edges that read one window of keys and fill at most 64 rows. `producer` gathers each step's rows
@@ -7,6 +7,7 @@ into a ring of stages, and loads each window's keys. This is the consumers' side
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Uint32
 
@@ -22,42 +23,28 @@ from jax_msa.kernels.device.memory import (
     store_shared,
 )
 from jax_msa.kernels.device.pipeline import BarrierRing, TensorMap
+from jax_msa.kernels.key_major.tiles import METADATA_BYTES, Schedule
 
-# A stage's notes: a header, then tables by row of slots (32 bits), bounds (16) and scalars (32).
-# The header holds the window's ordinal and first key, the step's place in the list, and its edges.
-# After the last step comes a header with no edges, for a window past the last that is nowhere.
-HEADER, SLOTS, BOUNDS, SCALARS = 0, 16, 16 + 4 * ROWS, 16 + 6 * ROWS
+# A stage's metadata is a `Header`, and then tables with an entry for each row. These are their byte
+# offsets: the row of the partial results that it writes (int32, or -1), the keys of the window that
+# it sees (the first in the low byte, their number in the high), and each of its scalars (float32).
+PARTIAL_ROWS, BOUNDS, SCALARS = 16, 16 + 4 * ROWS, METADATA_BYTES
 NO_WINDOW = -(2**31)
 MASKED = 256
-"""Added to the header's edges unless the step is full and every edge sees the whole window."""
+"""A flag, set unless the step is full and every edge sees the whole window."""
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """How warps share the steps, and how deeply loads are buffered."""
+class Header(NamedTuple):
+    """What a stage holds. The end-of-stream sentinel has no edges, and `NO_WINDOW`."""
 
-    consumers: int
-    """Warpgroups. They all work on every step if `cooperative`, and otherwise take turns."""
-    cooperative: bool
-    gatherers: int
-    """Producer warps that take turns to fill stages, up to three."""
-    stages: int
-    key_buffers: int
-    registers: int
-    """For each thread of a consumer."""
-
-    def __post_init__(self) -> None:
-        # A warp that missed one of a barrier's phases could take the next for the one before.
-        assert self.stages % self.stride == self.stages % self.gatherers == 0
-        assert self.stride <= self.gatherers
-
-    @property
-    def threads(self) -> int:
-        return (self.consumers + 1) * ptx.WARPGROUP
-
-    @property
-    def stride(self) -> int:
-        return 1 if self.cooperative else self.consumers
+    window_number: Int32
+    """How many windows the thread block has had before."""
+    window: Int32
+    """Its first key."""
+    cursor: Int32
+    """The place of the step's first edge in the span's sorted list."""
+    flags: Int32
+    """The number of edges, plus `MASKED`."""
 
 
 @dataclass(frozen=True)
@@ -99,43 +86,46 @@ class Stream:
         self.keys = [shared.tile(block_size, 2 * head_size, buffers) for _ in sources.keys]
         self.rows = [shared.tile(ROWS, 2 * head_size, stages) for _ in sources.rows]
         self.teacher = shared.tile(ROWS, 2 * block_size, stages if sources.teacher else 0)
-        self._notes_bytes = SCALARS + 4 * ROWS * len(sources.scalars)
-        self._notes = shared.allocate(self._notes_bytes * stages)
+        self._metadata_bytes = SCALARS + 4 * ROWS * len(sources.scalars)
+        self._metadata = shared.allocate(self._metadata_bytes * stages)
         self.filled = BarrierRing(shared, stages, arrivals=ptx.WARP)
         readers = ptx.WARPGROUP * schedule.consumers // schedule.stride
         self.released = BarrierRing(shared, stages, arrivals=readers)
         self.keys_filled = BarrierRing(shared, buffers, arrivals=1)
         self.keys_released = BarrierRing(shared, buffers, arrivals=4 * schedule.consumers)
-        if ROWS % group:  # No box ever reaches the rows left over, and they must count as zeros.
+        if ROWS % group:  # No copy ever reaches the rows left over, and they must be zeros.
+            stride = 16 * (schedule.consumers + 1) * ptx.WARPGROUP
             for tile in self.rows:
-                for offset in run_time_range(
-                    16 * ptx.thread(), tile.size * stages, 16 * schedule.threads
-                ):
+                for offset in run_time_range(16 * ptx.thread(), tile.size * stages, stride):
                     store_shared(tile.address + offset, [Int32(0)] * 4)
 
-    def notes(self, step: Int32) -> Int32:
-        return self._notes + ptx.divide(step, self.schedule.stages)[1] * self._notes_bytes
+    def metadata(self, step: Int32) -> Int32:
+        return self._metadata + ptx.divide(step, self.schedule.stages)[1] * self._metadata_bytes
 
     def release_stage(self, step: Int32) -> None:
         _order_reads_before_tma(self._fence_stages)
         self.released[step].arrive_each()
 
-    def _release_keys(self, ordinal: Int32) -> None:
+    def _release_keys(self, window_number: Int32) -> None:
         _order_reads_before_tma(self._fence_keys)
-        self.keys_released[ordinal].arrive()
+        self.keys_released[window_number].arrive()
 
     def steps(self, consumer: Int32) -> Iterator["Step"]:
         """The steps of a consumer that works alone, each with its keys loaded."""
         position, held = _Position(self, consumer), Variable(-1)
 
         def catch_up() -> Boolean:
-            """Every consumer waits for and releases every window, even one it has no step in."""
+            """Moves `held` on to the step's window, and returns whether the stream goes on.
+
+            Every consumer waits for and releases every window, even one that it has no step in, so
+            that it skips no phase of their barriers.
+            """
             step = position.step
-            with repeat_while(lambda: held.value < step.ordinal):
+            with repeat_while(lambda: held.value < step.window_number):
                 with when(held.value >= 0):
                     self._release_keys(held.value)
                 held.value += 1
-                with when((held.value < step.ordinal) | (step.edges > 0)):
+                with when((held.value < step.window_number) | (step.edges > 0)):
                     self.keys_filled[held.value].wait()
             return step.edges > 0
 
@@ -145,17 +135,17 @@ class Stream:
 
     def windows(self) -> Iterator[tuple[Int32, Iterator["Step"]]]:
         """For consumers that cooperate: each window's first key, and its steps."""
-        position, ordinal = _Position(self, Int32(0)), Variable(0)
+        position, window_number = _Position(self, Int32(0)), Variable(0)
 
         def steps(window: Int32) -> Iterator[Step]:
             with repeat_while(lambda: position.step.window == window):
                 yield position.step
                 position.advance()
-            self._release_keys(ordinal.value)
-            ordinal.value += 1
+            self._release_keys(window_number.value)
+            window_number.value += 1
 
         with repeat_while(lambda: position.step.edges > 0):
-            self.keys_filled[ordinal.value].wait()
+            self.keys_filled[window_number.value].wait()
             yield position.step.window, steps(position.step.window)
 
 
@@ -169,36 +159,36 @@ def _order_reads_before_tma(read_by_ldmatrix: bool) -> None:
 
 
 class Step:
-    """A view of one stage."""
+    """Up to 64 rows that read one window: a view of a stage, and of that window's buffer."""
 
-    def __init__(self, stream: Stream, number: Int32, header: Sequence[Int32]):
+    def __init__(self, stream: Stream, number: Int32, header: Header):
         self._stream, self.number = stream, number
-        self.ordinal, self.window, self.cursor, flags = header
+        self.window_number, self.window, self.cursor, flags = header
         self.edges, self.masked = flags & (MASKED - 1), flags >= MASKED
         _, self.stage = ptx.divide(number, stream.schedule.stages)
-        _, buffer = ptx.divide(self.ordinal, stream.schedule.key_buffers)
+        _, buffer = ptx.divide(self.window_number, stream.schedule.key_buffers)
         self.keys: list[SmemTile] = [tile.copy(buffer) for tile in stream.keys]
         self.rows: list[SmemTile] = [tile.copy(self.stage) for tile in stream.rows]
         self.teacher = stream.teacher.copy(self.stage)
-        self._notes = stream.notes(number)
+        self._metadata = stream.metadata(number)
 
     def release(self) -> None:
         self._stream.release_stage(self.number)
 
     def partial_rows(self) -> list[Int32]:
-        """The rows of the span's slots that the thread's two rows go to; negative if unused."""
-        table = self._notes + SLOTS
+        """Where the thread's two rows go in the span's partial results; negative if unused."""
+        table = self._metadata + PARTIAL_ROWS
         return [load_shared(table + 4 * fragments.own_row(half), Int32)[0] for half in range(2)]
 
     def column_scalars(self, source: int) -> list[Float32]:
         """For a matrix of keys by rows: the scalar of the row of each of the thread's values."""
-        table, values = self._notes + SCALARS + 4 * ROWS * source, []
+        table, values = self._metadata + SCALARS + 4 * ROWS * source, []
         for index in range(0, ROWS // 2, 4):
             values += 2 * load_shared(table + 4 * fragments.own_column(index), Float32, 2)
         return values
 
     def mask(self, values: Registers, fill: float) -> None:
-        """Fills what a matrix of rows by keys holds outside its edges."""
+        """In a matrix of rows by keys, sets to `fill` the keys that a row does not see."""
         bounds = [self._bounds(fragments.own_row(half)) for half in range(2)]
         for index, value in enumerate(values):
             inside = _inside(fragments.own_column(index), bounds[fragments.half_of(index)])
@@ -213,7 +203,7 @@ class Step:
                 values[index] = ptx.where(_inside(key, bounds), values[index], fill)
 
     def _bounds(self, row: Int32) -> Int32:
-        return ptx.asm("ld.shared.u16 $0, [$1];", [Int32], [self._notes + BOUNDS + 2 * row])[0]
+        return ptx.asm("ld.shared.u16 $0, [$1];", [Int32], [self._metadata + BOUNDS + 2 * row])[0]
 
 
 def _inside(key: Int32, bounds: Int32) -> Boolean:
@@ -230,7 +220,7 @@ class _Position:
 
     @property
     def step(self) -> Step:
-        return Step(self._stream, self._number.value, list(self._header))
+        return Step(self._stream, self._number.value, Header(*self._header))
 
     def advance(self) -> None:
         self._number.value += self._stream.schedule.stride
@@ -239,4 +229,4 @@ class _Position:
     def _await(self) -> None:
         stream, number = self._stream, self._number.value
         stream.filled[number].wait()
-        self._header.assign(load_shared(stream.notes(number) + HEADER, Int32, 4))
+        self._header.assign(load_shared(stream.metadata(number), Int32, 4))

@@ -8,17 +8,18 @@ from jax_msa.kernels.abi import ROWS
 from jax_msa.kernels.base import DeviceKernel
 from jax_msa.kernels.device import fragments, ptx
 from jax_msa.kernels.device.flow import Registers, Variable, run_time_range, when
+from jax_msa.kernels.device.matrix import Left
 from jax_msa.kernels.device.memory import Global, async_proxy_fence, load_shared
 from jax_msa.kernels.device.pipeline import Turns
 from jax_msa.kernels.query_major.online_softmax import OnlineSoftmax
-from jax_msa.kernels.query_major.ring import KeyBounds, Ring, Stage, TileHeader
+from jax_msa.kernels.query_major.ring import KeyBounds, Rings, Stage, TileHeader
 
 
 class Consumer:
     def __init__(
         self,
         kernel: DeviceKernel,
-        ring: Ring,
+        rings: Rings,
         number: Int32,
         scale: Float32,
         *,
@@ -26,23 +27,33 @@ class Consumer:
         window: int,
         group: int,
     ):
-        self._kernel, self._ring, self._number, self._scale = kernel, ring, number, scale
+        self._kernel, self._number, self._scale = kernel, number, scale
+        (self._ring, self._query_ring), self._overlaps = rings, rings.overlap_windows
         self._head_size, self._window, self._group = head_size, window, group
         self._uses, self._turns = Variable(0), Turns(number)
+        self._query_uses = Variable(0) if self._query_ring else self._uses
 
     def attend_tile(self, out: Global, lse: Global, token_rows: Int32, *, sparse: bool) -> None:
         """`lse` has a place for each of the tile's rows. A token has `token_rows` rows of `out`."""
-        stage = self._ring.receive(self._uses)
+        stage = (self._query_ring or self._ring).receive(self._query_uses)
         header = TileHeader(*load_shared(stage.metadata, Int32, 4))
-        queries = fragments.load(stage.buffer.band(self._number, ROWS))
-        self._release(stage, read_by_threads=True)
+        queries: Left = stage.buffer.band(self._number, ROWS)
+        if not self._query_ring:
+            queries = fragments.load(stage.buffer.band(self._number, ROWS))
+            self._release(stage, read_by_threads=True)
 
         softmax = OnlineSoftmax(self._head_size, self._scale)
         if sparse:
             for _ in run_time_range(0, header.slots):
                 self._add_partials(softmax)
-        with when(header.windows > 0):
-            self._add_windows(softmax, queries, header.windows)
+        if self._overlaps:
+            with when(header.windows > 0):
+                self._add_windows(softmax, queries, header.windows)
+        else:
+            for _ in run_time_range(0, header.windows):
+                self._add_window(softmax, queries)
+        if self._query_ring:
+            self._release(stage)
 
         for row, (values, log_total) in zip(self._rows(), softmax.results(), strict=True):
             token, head = ptx.divide(row, self._group)
@@ -69,7 +80,19 @@ class Consumer:
                 softmax.add_mean(half, ptx.unpack(self._kernel.dtype, words), log_total)
         self._release(stage, read_by_threads=True)
 
-    def _add_windows(self, softmax: OnlineSoftmax, queries: list[Int32], windows: Int32) -> None:
+    def _add_window(self, softmax: OnlineSoftmax, queries: Left) -> None:
+        """Holds one stage at a time. Only the other consumer's products overlap the softmax."""
+        matrix, keys = self._kernel.matrix, self._ring.receive(self._uses)
+        with self._turns.turn():
+            scores = matrix.start(queries, keys.buffer.band(0, self._window).T)
+        weights = ptx.pack(self._kernel.dtype, self._weigh(softmax, scores, keys, pending=0))
+        softmax.rescale()
+        values = self._ring.receive(self._uses)
+        matrix.start(weights, values.buffer.band(0, self._window), into=softmax.sums)
+        matrix.finish(softmax.sums)
+        self._release(values)
+
+    def _add_windows(self, softmax: OnlineSoftmax, queries: Left, windows: Int32) -> None:
         """Each window's softmax runs while the tensor cores add the values of the one before."""
         matrix, ring, dtype = self._kernel.matrix, self._ring, self._kernel.dtype
         weights = Registers(Int32, self._window // 4)

@@ -19,7 +19,7 @@ from jax_msa.kernels.device.memory import Global, SharedMemory
 from jax_msa.kernels.device.pipeline import TensorMap, specialize
 from jax_msa.kernels.query_major.consumer import Consumer
 from jax_msa.kernels.query_major.producer import Operands, Producer, Selection
-from jax_msa.kernels.query_major.ring import CONSUMERS, Ring
+from jax_msa.kernels.query_major.ring import CONSUMERS, Rings
 
 
 @dataclass(frozen=True)
@@ -61,16 +61,16 @@ class QueryMajor(DeviceKernel):
         `heads_per_key` share a key head. `lse` is `[round_tiles, parts, TILE_ROWS]`. A sparse
         launch adds the fields of `Selection`.
         """
-        ring = Ring(shared, self.head_size, self.shared_budget)
+        rings = Rings.fit(shared, self.head_size, self.shared_budget)
         operands = Operands(
             query, key, value, start, last, tiles, queries, heads, heads_per_key, parts
         )
         sparse = Selection(**selection) if selection else None
         items = round_tiles * parts
         specialize(
-            lambda: self._produce(ring, operands, sparse, round.load(Int32) * round_tiles, items),
+            lambda: self._produce(rings, operands, sparse, round.load(Int32) * round_tiles, items),
             lambda number: self._consume(
-                ring, number, scale, out, lse, heads, items, sparse=sparse is not None
+                rings, number, scale, out, lse, heads, items, sparse=sparse is not None
             ),
             CONSUMERS,
             consumer_registers=232,
@@ -78,21 +78,21 @@ class QueryMajor(DeviceKernel):
 
     def _produce(
         self,
-        ring: Ring,
+        rings: Rings,
         operands: Operands,
         selection: Selection | None,
         first_tile: Int32,
         items: Int32,
     ) -> None:
         with when(ptx.warp() == 0):
-            producer = Producer(ring, operands, selection, **self._sizes)
+            producer = Producer(rings, operands, selection, **self._sizes)
             for item in _own_items(items):
                 tile, part = ptx.divide(item, operands.parts)
                 producer.post_tile(first_tile + tile, part)
 
     def _consume(
         self,
-        ring: Ring,
+        rings: Rings,
         number: Int32,
         scale: Float32,
         out: Global,
@@ -102,7 +102,7 @@ class QueryMajor(DeviceKernel):
         *,
         sparse: bool,
     ) -> None:
-        consumer = Consumer(self, ring, number, scale, **self._sizes)
+        consumer = Consumer(self, rings, number, scale, **self._sizes)
         for item in _own_items(items):
             consumer.attend_tile(out, lse.row(item, TILE_ROWS), heads * self.group, sparse=sparse)
         consumer.close()

@@ -11,7 +11,7 @@ from jax_msa.kernels.device import ptx
 from jax_msa.kernels.device.flow import Variable, run_time_range, when
 from jax_msa.kernels.device.memory import Global, store_shared
 from jax_msa.kernels.device.pipeline import TensorMap, copy_by_thread, copy_contiguous
-from jax_msa.kernels.query_major.ring import KeyBounds, Ring, TileHeader
+from jax_msa.kernels.query_major.ring import KeyBounds, Rings, TileHeader
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class _Row(NamedTuple):
 class Producer:
     def __init__(
         self,
-        ring: Ring,
+        rings: Rings,
         operands: Operands,
         selection: Selection | None,
         *,
@@ -64,9 +64,11 @@ class Producer:
         window: int,
         group: int,
     ):
-        self._ring, self._operands, self._selection = ring, operands, selection
+        self._ring, self._query_ring = rings
+        self._operands, self._selection = operands, selection
         self._head_size, self._window, self._group = head_size, window, group
         self._uses = Variable(0)
+        self._query_uses = Variable(0) if self._query_ring else self._uses
 
     def post_tile(self, number: Int32, part: Int32) -> None:
         """Posts every stage of one tile, for one of the KV heads of its index head."""
@@ -98,7 +100,7 @@ class Producer:
         return _Row(number, token, start, last)
 
     def _post_queries(self, tile: TileRecord[Int32], head: Int32, header: TileHeader) -> None:
-        stage = self._ring.acquire(self._uses)
+        stage = (self._query_ring or self._ring).acquire(self._query_uses)
         with when(ptx.lane() == 0):
             corner = [tile.batch, tile.token, head * self._group, Int32(0)]
             self._operands.query.copy_tile(stage.buffer, corner, stage.filled)

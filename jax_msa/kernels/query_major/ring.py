@@ -7,6 +7,8 @@ For each tile the producer posts, in this order:
 | one | the tile's queries | a `TileHeader` |
 | one for each slot | that slot's partial outputs, unswizzled | each row's LSE, or -inf |
 | two for each window | its keys, and then its values | with the keys, each row's `KeyBounds` |
+
+Queries of 256 channels do not fit in registers. They stay in a ring of their own, of one stage.
 """
 
 from typing import NamedTuple
@@ -23,6 +25,7 @@ CONSUMERS = 2
 MOST_STAGES = 12
 _METADATA_BYTES = 4 * TILE_ROWS
 _BARRIER_BYTES = 16
+_MOST_REGISTER_CHANNELS = 128
 
 
 class TileHeader(NamedTuple):
@@ -58,12 +61,8 @@ class Stage(NamedTuple):
 
 
 class Ring:
-    """As many stages as fit in `budget` bytes."""
-
-    def __init__(self, shared: SharedMemory, head_size: int, budget: int):
-        stage_bytes = TILE_ROWS * 2 * head_size + _METADATA_BYTES + _BARRIER_BYTES
-        self.stages = min(MOST_STAGES, budget // stage_bytes)
-        assert self.stages >= 2, "a step holds one window's keys and another's values"
+    def __init__(self, shared: SharedMemory, head_size: int, stages: int):
+        self.stages = stages
         self._buffers = shared.tile(TILE_ROWS, 2 * head_size, self.stages)
         self._metadata = shared.allocate(_METADATA_BYTES * self.stages)
         self._filled = BarrierRing(shared, self.stages, arrivals=ptx.WARP)
@@ -87,3 +86,24 @@ class Ring:
         uses.value += 1
         stage.filled.wait()
         return stage
+
+
+class Rings(NamedTuple):
+    """The kernel's tiles."""
+
+    main: Ring
+    resident_queries: Ring | None
+
+    @classmethod
+    def fit(cls, shared: SharedMemory, head_size: int, budget: int) -> "Rings":
+        """With as many stages as fit in `budget` bytes."""
+        stage_bytes = TILE_ROWS * 2 * head_size + _METADATA_BYTES + _BARRIER_BYTES
+        stages = min(MOST_STAGES, budget // stage_bytes)
+        if head_size <= _MOST_REGISTER_CHANNELS:
+            return cls(Ring(shared, head_size, stages), None)
+        return cls(Ring(shared, head_size, stages - 1), Ring(shared, head_size, 1))
+
+    @property
+    def overlap_windows(self) -> bool:
+        """Whether a consumer can hold two windows at once, and still leave stages to load into."""
+        return self.main.stages >= 4
