@@ -22,11 +22,13 @@ def choose_blocks(
 ) -> jax.Array:
     """The forced blocks and the best of the rest, `[B, T, Hi, top_k_blocks]`, in no order."""
     own = _own_block(visibility, options.block_size)
-    first = jnp.arange(options.init_blocks, dtype=jnp.int32)
-    parts = [
-        jnp.where(first <= own - options.local_blocks, first, -1),
-        own - jnp.arange(options.local_blocks, dtype=jnp.int32),
-    ]
+    parts = []
+    # No part may be empty. JAX moves what no layer changes out of a `scan` over layers, and XLA
+    # (jax 0.11.2) crashes on an empty array that so passes from one `shard_map` to another.
+    if options.init_blocks:
+        first = jnp.arange(options.init_blocks, dtype=jnp.int32)
+        parts.append(jnp.where(first <= own - options.local_blocks, first, -1))
+    parts.append(own - jnp.arange(options.local_blocks, dtype=jnp.int32))
     if options.scored_blocks:
         candidates = primitives.top_blocks(
             _for_scoring(index_query, options),

@@ -20,6 +20,7 @@ from tests.support.programs import (
     TINY,
     assert_same,
     context_parallel,
+    equations,
     forward,
     jit,
     make_mesh,
@@ -146,6 +147,30 @@ def test_given_blocks_an_offset_and_an_unwritten_tail_on_a_ring():
         out_specs=jax.P(None, "sequence"),
     )
     assert_same(jit(step(sharded))(case), jit(step(function))(case))
+
+
+def test_a_scan_of_layers_round_a_shard_map():
+    """MaxText's form. JAX moves what no layer changes into a `shard_map` of its own."""
+    x, tokens = cases.normal(0, (1, 32, 1, 4)), jax.P(None, "sequence")
+
+    def layer(x, parallel=None):
+        options = {"top_k_blocks": 2, "block_size": 4, "context_parallel": parallel}
+        return jax_msa.sparse_attention(x, x, x, x, x, implementation="xla", **options)[0]
+
+    def gradient(layer):
+        return jax.grad(lambda x: jax.lax.fori_loop(0, 2, lambda _, x: layer(x), x).var())
+
+    sharded = jax.shard_map(
+        functools.partial(layer, parallel=ContextParallel("sequence")),
+        mesh=make_mesh(sequence=2),
+        in_specs=tokens,
+        out_specs=tokens,
+    )
+    traced = jit(gradient(sharded)).trace(x)
+    shard_maps = [e for e in equations(traced.jaxpr.jaxpr) if e.primitive.name == "shard_map"]
+    # Compiling would end in a segmentation fault on an empty array between two of them.
+    assert min(each.aval.size for equation in shard_maps for each in equation.invars) > 0
+    np.testing.assert_allclose(traced.lower().compile()(x), jit(gradient(layer))(x), atol=1e-6)
 
 
 @pytest.mark.parametrize("count", [3, 70])
