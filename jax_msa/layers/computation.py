@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jax_msa import core
 from jax_msa.core.promotion import usual_promotion
+from jax_msa.core.sampled_loss import SampledLoss
 from jax_msa.layers import decoding
 from jax_msa.layers.cache import StackedCache
 from jax_msa.layers.checks import checked_positions
@@ -22,11 +23,12 @@ class Attended(NamedTuple):
     out: jax.Array  # [B, T, out_features]
     index_loss: jax.Array  # [B, T]
     block_indices: jax.Array | None
+    sampled_loss: SampledLoss | None
     cache: StackedCache | None
 
     def results(self, *, with_block_indices: bool, with_cache: bool) -> tuple[Any, ...]:
         """What the layer returns."""
-        wanted = True, True, with_block_indices, with_cache
+        wanted = True, True, with_block_indices, self.sampled_loss is not None, with_cache
         return tuple(each for each, is_wanted in zip(self, wanted, strict=True) if is_wanted)
 
 
@@ -40,6 +42,7 @@ def attend(
     segment_ids: jax.Array | None,
     mode: Mode | None,
     block_indices: jax.Array | None,
+    loss_samples: int | None,
     context_parallel: ContextParallel | None,
     lengths: jax.Array | None,
     own_cache: StackedCache | None,
@@ -50,7 +53,10 @@ def attend(
     mode = options.mode if mode is None else mode
     _check_mode(options, mode, block_indices is not None)
     settings = operation_options(
-        options, warmup=mode != "sparse", context_parallel=context_parallel
+        options,
+        warmup=mode != "sparse",
+        context_parallel=context_parallel,
+        loss_samples=loss_samples,
     )
     with_loss = options.index_branch and mode != "dense"
     cache = own_cache if stacked_cache is None else stacked_cache
@@ -60,15 +66,18 @@ def attend(
         raise ValueError("lengths is for decoding; otherwise mark padding with segment_ids")
     if cache is not None and context_parallel is not None:
         raise ValueError("decoding takes no context_parallel; shard the batch or the heads")
+    if cache is not None and loss_samples is not None:
+        raise ValueError("loss_samples is for training; decoding returns the whole index loss")
     if 0 in x.shape[:2]:
-        return _without_tokens(options, parts, x, mode, block_indices, cache)
+        empty = _without_tokens(options, parts, x, mode, block_indices, cache)
+        return empty._replace(sampled_loss=_no_samples(empty.index_loss, loss_samples))
 
     if cache is None:
         positions = rotary_positions(x, positions, segment_ids, context_parallel)
         heads = project(options, parts, x, positions)
         operands = _operands(heads, with_loss, block_indices, sinks)
         operands = operands._replace(segment_ids=segment_ids)
-        out, _, index_loss, blocks, _ = core.attend(operands, settings, with_loss=with_loss)
+        out, _, index_loss, blocks, sampled = core.attend(operands, settings, with_loss=with_loss)
     else:
         placement = decoding.place(options, cache, layer_idx, x, lengths, segment_ids)
         positions = placement.positions if positions is None else checked_positions(positions, x)
@@ -78,7 +87,7 @@ def attend(
             cache = decoding.follow_keys(cache, heads)
         cache = decoding.extend(cache, placement, heads)
         heads |= _cached_heads(options, cache, heads["query"].dtype)
-        out, _, index_loss, blocks, _ = core.attend(
+        out, _, index_loss, blocks, sampled = core.attend(
             _operands(heads, with_loss, block_indices, sinks),
             settings,
             with_loss=with_loss,
@@ -88,10 +97,12 @@ def attend(
     out = _gated(options, parts, x, out.reshape(*x.shape[:2], -1))
     if not with_loss:
         index_loss = jnp.zeros_like(out[..., 0], jnp.float32)
+        sampled = _no_samples(index_loss, loss_samples)
     if cache is not None:
         out, index_loss = (decoding.mask_unstored(each, placement) for each in (out, index_loss))
     y = parts["out"](out)
-    return Attended(y if options.dtype is None else y.astype(out.dtype), index_loss, blocks, cache)
+    y = y if options.dtype is None else y.astype(out.dtype)
+    return Attended(y, index_loss, blocks, sampled, cache)
 
 
 def recall(
@@ -148,6 +159,11 @@ def _gated(options: LayerOptions, parts: Parts, x: jax.Array, out: jax.Array) ->
     return (out * jax.nn.sigmoid(parts["gate"](x))).astype(out.dtype)
 
 
+def _no_samples(zero_loss: jax.Array, loss_samples: int | None) -> SampledLoss | None:
+    """What `loss_samples` returns from a call that has no loss to sample."""
+    return None if loss_samples is None else SampledLoss(zero_loss, zero_loss.astype(bool))
+
+
 def _without_tokens(
     options: LayerOptions,
     parts: Parts,
@@ -162,4 +178,4 @@ def _without_tokens(
         shape = *x.shape[:2], options.num_index_heads, options.top_k_blocks
         block_indices = jnp.zeros(shape, jnp.int32)
     y = y if options.dtype is None else y.astype(options.dtype)
-    return Attended(y, jnp.zeros(x.shape[:2], jnp.float32), block_indices, cache)
+    return Attended(y, jnp.zeros(x.shape[:2], jnp.float32), block_indices, None, cache)

@@ -161,6 +161,7 @@ class SparseAttention(LayerOptions, nnx.Module):
         *,
         block_indices: jax.Array | None = None,
         return_block_indices: bool = False,
+        loss_samples: int | None = None,
         context_parallel: ContextParallel | None = None,
         decode: bool | None = None,
         lengths: jax.Array | None = None,
@@ -180,6 +181,9 @@ class SparseAttention(LayerOptions, nnx.Module):
                 the attribute decides.
             block_indices: `[B, T, Hi, K]`, another layer's selection, to use in place of its own.
             return_block_indices: Return the selection as a third result; `None` unless sparse.
+            loss_samples: Also return a `SampledLoss`, after any selection: the index loss at about
+                this many tokens of each row. A step that logs it, and only differentiates the
+                whole loss, skips the pass that computes the whole loss's value.
             context_parallel: Inside `jax.shard_map`, how the tokens are split over devices.
                 Without it, a shard's tokens are taken for the whole sequence.
             decode: Append `x` to the cache and attend over that; overrides the attribute. A token
@@ -208,6 +212,7 @@ class SparseAttention(LayerOptions, nnx.Module):
             segment_ids=segment_ids,
             mode=mode,
             block_indices=block_indices,
+            loss_samples=loss_samples,
             context_parallel=context_parallel,
             lengths=lengths,
             own_cache=caches.from_variables(self._cache_variables()) if uses_own_cache else None,

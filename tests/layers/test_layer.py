@@ -164,6 +164,17 @@ def test_the_stored_parameter_tree(tmp_path):
     assert_close(call(restored, X), call(layer, X), 0)
 
 
+def test_loss_samples_are_the_loss_at_their_tokens():
+    layer = make_layer()
+    _, loss, _, sample = call(layer, X, return_block_indices=True, loss_samples=5)
+    assert sample.sampled.sum(axis=1).tolist() == [5] * len(X)
+    assert_close(sample.loss, np.where(sample.sampled, loss, 0))
+    *_, sample = call(layer, X, mode="dense", loss_samples=5)
+    assert sample.mean() == 0
+    *_, sample = jax.eval_shape(lambda: layer(X[:, :0], loss_samples=5))
+    assert sample.loss.shape == (len(X), 0)
+
+
 def test_a_layer_reuses_an_earlier_selection():
     first, second = make_layer(), make_layer(seed=1)
     *results, blocks = call(first, X, return_block_indices=True)
@@ -328,6 +339,7 @@ def test_bad_options_are_named(options, error, message):
         ({}, {"segment_ids": np.zeros(30, int)}, ValueError, "segment_ids"),
         ({}, {"lengths": np.array([1, 1])}, ValueError, "lengths is for decoding"),
         ({}, {"mode": "warmup", "block_indices": np.zeros(1)}, ValueError, "needs mode='sparse'"),
+        ({}, {"loss_samples": 0}, ValueError, "loss_samples is"),
         ({"index_branch": False}, {}, ValueError, "pass another layer's block_indices"),
     ],
 )
