@@ -10,6 +10,8 @@ nav:
   - Using it:
       - docs/install.md
       - docs/guide.md
+      - docs/models.md
+      - docs/examples.md
       - docs/layer.md
       - docs/checkpoints.md
       - docs/generation.md

@@ -1,164 +1,123 @@
-"""Text files as documents, packed into training sequences."""
+"""Documents as tokens on disk, packed into training sequences."""
 
-import codecs
-import os
-import re
+import argparse
+import hashlib
 import sys
-import sysconfig
-from collections.abc import Callable, Iterator, Sequence
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
-HELD_OUT_SHARE = 0.1
+import documents
+from command_line import InputError, tokenizer_of
+from jax_msa import models
+
+HELD_OUT_FRACTION = 0.1
 FEWEST_TOKENS = 100
-ALPHABET_PAGES = 9  # Unicode's first pages of 256: Latin, Greek, Cyrillic, Hebrew and Arabic
-CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
-
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-
-
-class InputError(Exception):
-    """Something that the user named cannot be used. The scripts print it without a traceback."""
-
-
-class Batch(NamedTuple):
-    """Packed documents. Every field is `[B, T]`."""
-
-    tokens: np.ndarray
-    targets: np.ndarray  # the token after each token
-    segment_ids: np.ndarray
-    mask: np.ndarray  # false where the target begins another document
+TOKENS_PER_REPEAT = 80
 
 
 class Corpus(NamedTuple):
-    """Documents end to end."""
+    """Documents end to end. A document's first token is stored as `~token`, which is negative."""
 
-    tokens: np.ndarray
-    is_first: np.ndarray  # true at each document's first token
+    stored: np.ndarray
 
-    def sample(self, rng: np.random.Generator, batch: int, length: int) -> Batch:
+    def sample(
+        self, rng: np.random.Generator, batch: int, length: int, *, repeats: bool = False
+    ) -> models.Batch:
         """Windows from random places. One that passes the corpus's end goes on from its start."""
-        starts = rng.integers(len(self.tokens), size=(batch, 1))
-        places = (starts + np.arange(length + 1)) % len(self.tokens)
-        tokens = self.tokens[places].astype(np.int32)
-        is_first = self.is_first[places] | (places == 0)
-        segment_ids = np.cumsum(is_first[:, :-1], axis=1, dtype=np.int32)
-        return Batch(tokens[:, :-1], tokens[:, 1:], segment_ids, ~is_first[:, 1:])
+        starts = rng.integers(len(self.stored), size=(batch, 1))
+        places = (starts + np.arange(length + 1)) % len(self.stored)
+        stored = np.asarray(self.stored[places])
+        tokens, is_first = np.where(stored < 0, ~stored, stored), (stored < 0) | (places == 0)
+        segment_ids = np.cumsum(is_first, axis=1, dtype=np.int32)
+        if repeats:
+            for row, ids in zip(tokens, segment_ids, strict=True):
+                _repeat_spans(rng, row, ids)
+        return models.Batch(tokens[:, :-1], tokens[:, 1:], segment_ids[:, :-1], ~is_first[:, 1:])
+
+    def first_batches(self, count: int, batch: int, length: int) -> list[models.Batch]:
+        """The same batches in every run, to measure on."""
+        rng = np.random.default_rng(0)
+        return [self.sample(rng, batch, length) for _ in range(count)]
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.stored.data).hexdigest()
 
 
-def read_documents(folder: Path | None = None) -> list[str]:
-    """The text files below `folder`, or Python's standard library, in a fixed shuffled order."""
-    if folder is not None:
-        _check_folder(folder)
-    documents: list[str] = []
-    skipped: list[str] = []
+def load(arguments: argparse.Namespace, model: models.Decoder) -> tuple[Corpus, Corpus]:
+    """The training and the held-out tokens of `--data`, mapped from a nameless file in `--output`.
 
-    def skip(error: OSError) -> None:
-        skipped.append(f"{Path(error.filename or '').name!r} ({error.strerror})")
+    At most one document has a part in each. A folder's unreadable files are named and left out.
+    """
 
-    for path in _standard_library(skip) if folder is None else _files(folder, skip):
-        try:
-            text = decode(path.read_bytes()) if path.is_file() else ""
-        except OSError as error:
-            skip(error)
-            continue
-        if text is None:
-            skipped.append(f"{path.name!r} (not text)")
-        elif text:
-            documents.append(text)
-    if skipped:
-        print(f"Skipped {len(skipped)} file(s), such as {', '.join(skipped[:3])}", file=sys.stderr)
-    if not documents:
-        place = "the standard library" if folder is None else repr(str(folder))
-        raise InputError(f"found no text in {place}; give --data a folder of text files")
-    return [documents[i] for i in np.random.default_rng(0).permutation(len(documents))]
+    def skip(path: Path | str, cause: object) -> None:
+        if arguments.data is not None and Path(path) == arguments.data:
+            raise InputError(f"cannot read {str(path)!r}: {cause}")
+        tqdm.write(f"Skipped {str(path)!r}: {cause}", file=sys.stderr)
 
-
-def decode(content: bytes) -> str | None:
-    """A file's text with Unix line ends, whatever its encoding; `None` if it is not text."""
-    text = content.decode(_encoding(content), errors="replace")
-    # A tenth of random bytes are control characters; text has a stray one at most.
-    if len(CONTROL_CHARACTER.findall(text)) > len(text) / 20:
-        return None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def as_bytes(documents: Sequence[str]) -> list[np.ndarray]:
-    return [np.frombuffer(document.encode(), np.uint8) for document in documents]
+    paths = documents.find_files(arguments.data, lambda error: skip(error.filename, error.strerror))
+    if arguments.data is not None:  # A run's own results are no data.
+        own = arguments.output.resolve()
+        if own != arguments.data.resolve() and own.is_relative_to(arguments.data.resolve()):
+            paths = [path for path in paths if not path.resolve().is_relative_to(own)]
+    with tempfile.TemporaryFile(dir=arguments.output) as file:
+        for path in tqdm(paths, desc="reading", unit="file", delay=2):
+            start = file.tell()
+            try:
+                pieces = documents.read(path, arguments.text_field, arguments.encoding)
+                file.writelines(each.tobytes() for each in _encode(pieces, model))
+            except models.CheckpointError:
+                raise
+            except ValueError as error:
+                file.truncate(file.seek(start))
+                skip(path, error)
+        file.flush()
+        if (count := file.tell() // 4) < FEWEST_TOKENS:
+            place = "the standard library" if arguments.data is None else repr(str(arguments.data))
+            found = f"{count} tokens" if count else "no text"
+            raise InputError(f"found {found} in {place}, and at least {FEWEST_TOKENS} are needed")
+        stored = np.memmap(file, np.int32, "r")
+    cut = count - int(count * HELD_OUT_FRACTION)
+    return Corpus(stored[:cut]), Corpus(stored[cut:])
 
 
-def split(documents: Sequence[np.ndarray]) -> tuple[Corpus, Corpus]:
-    """The training and the held-out tokens. At most one document has a part in each."""
-    tokens = np.concatenate(documents)
-    if len(tokens) < FEWEST_TOKENS:
-        raise InputError(f"the text has {len(tokens)} tokens, and training needs {FEWEST_TOKENS}")
-    is_first = np.concatenate([np.arange(len(document)) == 0 for document in documents])
-    cut = len(tokens) - int(len(tokens) * HELD_OUT_SHARE)
-    return Corpus(tokens[:cut], is_first[:cut]), Corpus(tokens[cut:], is_first[cut:])
+def _encode(pieces: documents.Pieces, model: models.Decoder) -> Iterator[np.ndarray]:
+    """The pieces as `Corpus` stores them. A text is followed by the model's end token, if any."""
+    known, end = model.config.vocabulary, np.zeros(0, np.int32)
+    for piece, is_first in pieces:
+        if is_first:
+            yield end
+        if isinstance(piece, str):
+            tokenizer = tokenizer_of(model)
+            end = np.array(tokenizer.end_tokens[:1], np.int32)
+            piece = tokenizer.encode(piece, special_tokens=is_first)
+        for tokens in (piece, end):
+            if (unknown := tokens[(tokens < 0) | (tokens >= known)]).size:
+                raise InputError(f"it gives token {unknown[0]}, and the model has {known}")
+        stored = piece.astype(np.int32)
+        if is_first:
+            stored[:1] = ~stored[:1]
+        yield stored
+    yield end
 
 
-def _check_folder(folder: Path) -> None:
-    try:
-        os.scandir(folder).close()
-    except OSError as error:
-        problem = "cannot be read" if isinstance(error, PermissionError) else "is no folder"
-        raise InputError(
-            f"--data must be a folder of text files, and {str(folder)!r} {problem}"
-        ) from error
+def _repeat_spans(rng: np.random.Generator, tokens: np.ndarray, segment_ids: np.ndarray) -> None:
+    """Copy short spans to later places in their documents. Half are made of random tokens first.
 
-
-def _encoding(content: bytes) -> str:
-    for mark, encoding in BYTE_ORDER_MARKS.items():
-        if content.startswith(mark):
-            return encoding
-    for encoding in ("utf-32-le", "utf-32-be"):
-        if _has_words(content, encoding):
-            return encoding
-    # In UTF-16 without a mark, every other byte is zero for Latin and small for other alphabets.
-    for encoding, high_bytes in (("utf-16-le", content[1::2]), ("utf-16-be", content[::2])):
-        half, small = len(high_bytes) / 2, sum(map(high_bytes.count, range(ALPHABET_PAGES)))
-        if high_bytes.count(0) > half or (small > half and _has_words(content, encoding)):
-            return encoding
-    as_utf8 = content.decode(errors="replace")
-    errors = as_utf8.count("\N{REPLACEMENT CHARACTER}")
-    others = len(as_utf8) - len(as_utf8.encode("ascii", errors="ignore")) - errors
-    return "utf-8" if errors <= others else "cp1252"
-
-
-def _has_words(content: bytes, encoding: str) -> bool:
-    """An array of integers may decode too, but has few spaces and line ends."""
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError:
-        return False
-    return text.count(" ") + text.count("\n") > len(text) / 100
-
-
-def _files(
-    folder: Path, on_error: Callable[[OSError], None], skipped_folders: Sequence[str] = ()
-) -> Iterator[Path]:
-    """All but folders, leaving out hidden ones such as `.git`. Each folder is read once."""
-    visited = set()
-    for parent, folders, names in os.walk(folder, onerror=on_error, followlinks=True):
-        if (place := os.path.realpath(parent)) in visited:
-            folders.clear()
-            continue
-        visited.add(place)
-        folders[:] = sorted(f for f in folders if f[0] != "." and f not in skipped_folders)
-        yield from (Path(parent, name) for name in sorted(names) if name[0] != ".")
-
-
-def _standard_library(on_error: Callable[[OSError], None]) -> Iterator[Path]:
-    # Some Pythons ship without their tests, and the encodings are near copies of one table.
-    others = ("site-packages", "dist-packages", "test", "tests", "idle_test", "encodings")
-    files = _files(Path(sysconfig.get_path("stdlib")), on_error, others)
-    return (path for path in files if path.suffix == ".py")
+    The model predicts a copy by looking up its source. That sets its retrieval heads to work, which
+    plain text seldom does, and the index branch can only learn what the attention shows it.
+    """
+    distinct = np.unique(tokens)
+    for _ in range(len(tokens) // TOKENS_PER_REPEAT):
+        size = rng.integers(8, 24)
+        to = rng.integers(len(tokens) - size)
+        start = int(np.searchsorted(segment_ids, segment_ids[to]))
+        if to - size > start + 1 and segment_ids[to + size] == segment_ids[to]:
+            source = rng.integers(start + 1, to - size)
+            if rng.random() < 0.5:
+                tokens[source : source + size] = rng.choice(distinct, size)
+            tokens[to : to + size] = tokens[source : source + size]

@@ -1,74 +1,50 @@
-"""Continue prompts with a model that convert.py saved, reading only the selected blocks."""
+"""Continue prompts, or answer them, with a model that convert.py or train.py saved."""
 
 import argparse
-import functools
+import sys
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
-
-import jax
-import jax.numpy as jnp
-import numpy as np
-from flax import nnx
 
 import command_line
-import pretrained
-from data import InputError
-from jax_msa.core.options import MAX_LENGTH
-from model import Decoder
-
-State = nnx.State[Any, Any]
+from command_line import InputError, at_least
+from jax_msa import models
 
 
-@functools.partial(jax.jit, donate_argnames="cache")
-def advance(
-    graph: nnx.GraphDef[Decoder],
-    parameters: State,
-    cache: State,
-    tokens: jax.Array,
-    lengths: jax.Array,
-) -> tuple[jax.Array, State]:
-    """Feed each row its first `lengths` tokens, and return the likeliest next one."""
-    model = nnx.merge(graph, parameters, cache, copy=True)
-    logits, _ = model(tokens, decode=True, lengths=lengths)
-    last = logits[jnp.arange(len(tokens)), lengths - 1]
-    return last.argmax(axis=-1).astype(tokens.dtype), nnx.state(model, nnx.Cache)
-
-
-def generate(model: Decoder, prompts: Sequence[Sequence[int]], count: int) -> np.ndarray:
-    """The `count` tokens that greedy decoding adds to each prompt, `[B, count]`."""
-    lengths = np.array([len(prompt) for prompt in prompts], np.int32)
-    tokens = np.zeros((len(prompts), lengths.max()), np.int32)
-    for row, prompt in zip(tokens, prompts, strict=True):
-        row[: len(prompt)] = prompt
-
-    model = nnx.clone(model)
-    model.init_cache(len(prompts), int(lengths.max()) + count)
-    graph = nnx.graphdef(model)
-    parameters, cache = nnx.state(model, nnx.Param), nnx.state(model, nnx.Cache)
-    generated = []
-    for _ in range(count):
-        following, cache = advance(graph, parameters, cache, tokens, lengths)
-        generated.append(following)
-        tokens, lengths = following[:, None], np.ones_like(lengths)
-    return np.stack(generated, axis=1)
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("model", help="the --output folder of convert.py, or a hub name")
+    add("prompts", nargs="+", metavar="prompt")
+    add("--tokens", type=at_least(1), default=64, help="to generate at most (default: %(default)s)")
+    add("--chat", action="store_true", help="put each prompt in the model's chat template")
+    add("--temperature", type=float, default=0.0, help="default: 0, for the likeliest token")
+    add("--top-k", type=at_least(1), help="draw from this many of the likeliest tokens")
+    add("--top-p", type=float, default=1.0, help="draw from the likeliest with this probability")
+    add("--seed", type=command_line.seed, default=0, help="for the draws")
+    command_line.add_layer_options(parser)
+    return parser.parse_args(argv)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="the --output folder of convert.py")
-    parser.add_argument("prompts", nargs="+", metavar="prompt")
-    parser.add_argument("--tokens", type=command_line.at_least(1), default=64, help="to generate")
-    arguments = parser.parse_args(argv)
-    model = pretrained.restore(arguments.model)
-    tokenizer = pretrained.load_tokenizer(arguments.model)
-    prompts = [pretrained.encode(tokenizer, text, model).tolist() for text in arguments.prompts]
-    if not all(prompts):
-        raise InputError("a prompt must hold at least one token")
-    if max(map(len, prompts)) + arguments.tokens > MAX_LENGTH:
-        raise InputError(f"a prompt and --tokens may come to {MAX_LENGTH:,} tokens at most")
-    for prompt, row in zip(prompts, generate(model, prompts, arguments.tokens), strict=True):
-        print(tokenizer.decode([*prompt, *row.tolist()]), end="\n\n")
+    arguments = parse_arguments(argv)
+    folder = models.locate(arguments.model)
+    model = models.from_pretrained(folder, **command_line.layer_options(arguments))
+    tokenizer = command_line.tokenizer_of(model)
+    if (mode := "sparse" if models.is_converted(folder) else "dense") == "dense":
+        print("The model is not converted, so its attention is dense.", file=sys.stderr)
+    try:
+        if arguments.chat:
+            chats = [[{"role": "user", "content": text}] for text in arguments.prompts]
+            prompts = [tokenizer.encode_chat(chat) for chat in chats]
+        else:
+            prompts = [tokenizer.encode(text) for text in arguments.prompts]
+        sampling = {
+            name: vars(arguments)[name] for name in ("temperature", "top_k", "top_p", "seed")
+        }
+        generated = models.generate(model, prompts, arguments.tokens, mode=mode, **sampling)
+    except (ValueError, FloatingPointError) as error:
+        raise InputError(str(error)) from error
+    for prompt, tokens in zip(prompts, generated, strict=True):
+        print(tokenizer.decode(tokens if arguments.chat else [*prompt, *tokens]), end="\n\n")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Pictures of training curves and of the blocks that a model selects."""
+"""Pictures of training curves, of the blocks that a model selects, and of found passkeys."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -71,5 +71,28 @@ def save_selection(
         image = axes.imshow(picture, cmap="Blues", vmin=0, vmax=1, extent=(0, end, end, 0))
         axes.set(title=f"Layer {layer}", xlabel="key")
     row[0].set_ylabel("query")
-    figure.colorbar(image, ax=row, label="share that select the block")
+    figure.colorbar(image, ax=row, label="fraction that select the block")
+    figure.savefig(path, dpi=110)
+
+
+def save_passkeys(
+    path: Path, rows: Sequence[Mapping[str, Any]], depths: Sequence[float], keys: int
+) -> None:
+    """A heat map for each `"mode"`: how many `keys` were `"found"`, by `"length"` and depth."""
+    modes = list(dict.fromkeys(row["mode"] for row in rows))
+    lengths = [f"{row['length']:,}" for row in rows if row["mode"] == modes[0]]
+    size = 2 + len(modes) * (1.2 + 0.8 * len(lengths)), 1.4 + 0.4 * len(depths)
+    figure = Figure(figsize=size, layout="constrained")
+    panels = figure.subplots(1, len(modes), sharey=True, squeeze=False)[0]
+    for axes, mode in zip(panels, modes, strict=True):
+        found = np.array([row["found"] for row in rows if row["mode"] == mode]).T
+        image = axes.imshow(found / keys, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+        for (y, x), count in np.ndenumerate(found):
+            color = "white" if count > keys / 2 else "black"
+            axes.text(x, y, f"{count}/{keys}", ha="center", va="center", color=color)
+        axes.set(title=mode, xlabel="tokens")
+        axes.set_xticks(range(len(lengths)), lengths)
+    panels[0].set_yticks(range(len(depths)), [f"{depth:.0%}" for depth in depths])
+    panels[0].set_ylabel("depth of the key")
+    figure.colorbar(image, ax=panels, label="fraction found")
     figure.savefig(path, dpi=110)

@@ -1,161 +1,148 @@
-"""Train a small byte-level decoder with MiniMax Sparse Attention: warm-up first, then sparse."""
+"""Train a decoder from scratch with MiniMax Sparse Attention: warm-up first, then sparse.
+
+It is a small byte-level model, or the one that --config describes. After a stop, the same command
+resumes.
+"""
 
 import argparse
-import dataclasses
+import functools
 import json
-import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
-from tqdm import tqdm
 
 import command_line
 import data
+import loop
+import metrics
 import plots
-import steps
-from command_line import at_least
-from model import Decoder, ModelConfig
+from command_line import InputError, at_least, positive
+from jax_msa import models
 
 EVALUATIONS = 8
 
-
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    model: ModelConfig
-    length: int
-    batch: int
-    steps: int
-    learning_rate: float
-    held_out_batches: int
-
-
-CPU = Recipe(
-    ModelConfig(
-        {"num_heads": 4, "num_kv_heads": 1, "head_dim": 32, "block_size": 32, "top_k_blocks": 4},
-        layers=2,
-        features=128,
-        hidden_features=384,
-    ),
-    length=1024,
-    batch=2,
-    steps=400,
-    learning_rate=5e-3,
-    held_out_batches=8,
-)
-GPU = Recipe(
-    ModelConfig(
-        {"num_heads": 8, "num_kv_heads": 2, "head_dim": 128, "block_size": 128, "top_k_blocks": 16},
-        layers=4,
-        features=512,
-        hidden_features=1536,
-        dtype="bfloat16",
-    ),
-    length=32_768,
-    batch=1,
-    steps=300,
-    learning_rate=2e-3,
-    held_out_batches=12,
-)
+# The defaults of the options, and the byte-level model's config.json.
+CPU = {"length": 1024, "batch": 2, "steps": 400, "learning_rate": 5e-3, "held_out": 8}
+CPU_LAYER = {"block_size": 32, "top_k_blocks": 4, "dtype": "float32"}
+CPU_MODEL = {
+    "model_type": "qwen3",
+    "architectures": ["Qwen3ForCausalLM"],
+    "vocab_size": 256,
+    "num_hidden_layers": 2,
+    "hidden_size": 128,
+    "intermediate_size": 384,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "max_position_embeddings": 1024,
+}
+GPU = {"length": 32_768, "batch": 1, "steps": 300, "learning_rate": 2e-3, "held_out": 12}
+GPU_LAYER = {"block_size": 128, "top_k_blocks": 16, "dtype": "bfloat16"}
+GPU_MODEL = CPU_MODEL | {
+    "num_hidden_layers": 4,
+    "hidden_size": 512,
+    "intermediate_size": 1536,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "max_position_embeddings": 32_768,
+}
 
 
-def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
     add = parser.add_argument
-    add("--data", type=Path, help="a folder of text files (default: Python's standard library)")
-    add("--steps", type=at_least(1), help=f"default: {CPU.steps}, or {GPU.steps} on a GPU")
-    add("--warmup-steps", type=at_least(0), help="steps before sparse attention (default: a fifth)")
-    add("--length", type=at_least(2), help=f"default: {CPU.length}, or {GPU.length} on a GPU")
-    add("--batch", type=at_least(1), help=f"default: {CPU.batch}, or {GPU.batch} on a GPU")
-    add("--seed", type=command_line.seed, default=0)
+    add("--config", type=Path, help="a config.json; a tokenizer.json beside it replaces bytes")
+    add("--steps", type=at_least(1), help="in all")
+    add("--warmup-steps", type=at_least(0), help="before sparse attention; a fifth if None")
+    add("--length", type=at_least(2), help="tokens in a sequence")
+    add("--batch", type=at_least(1), help="sequences in a step")
+    add("--learning-rate", type=positive, help="at its peak")
+    add("--held-out", type=at_least(1), help="batches to measure on")
     add("--compare-dense", action="store_true", help="also train dense, on the same tokens")
-    add("--output", type=Path, default=Path("runs/train"), help="default: %(default)s")
-    return parser.parse_args(argv)
+    add("--output", type=Path, default=Path("runs/train"), help="the folder to save in")
+    command_line.add_data_options(parser)
+    command_line.add_layer_options(parser)
+    command_line.add_training_options(parser)
+    return parser
 
 
-def train(
-    name: str,
-    modes: Sequence[str],
-    recipe: Recipe,
-    corpus: data.Corpus,
-    held_out: Sequence[data.Batch],
-    seed: int,
-) -> tuple[Decoder, dict[str, list[steps.Metrics]]]:
-    """Take a step in each of `modes`. The seed fixes the initial parameters and the batches."""
-    model = nnx.jit(lambda: Decoder(recipe.model, rngs=nnx.Rngs(seed)))()
-    optimizer = steps.make_optimizer(model, recipe.learning_rate, len(modes))
-    rng = np.random.default_rng(seed)
-    curves: dict[str, list[steps.Metrics]] = {"training": [], "held_out": []}
-    evaluated_steps = np.ceil(np.linspace(0, len(modes), EVALUATIONS + 1))
+def defaults() -> dict[str, Any]:
+    return GPU | GPU_LAYER if jax.default_backend() == "gpu" else CPU | CPU_LAYER
 
-    progress = tqdm(modes, desc=name, unit="step")
-    for step, mode in enumerate(progress, start=1):
-        started = time.perf_counter()
-        batch = corpus.sample(rng, recipe.batch, recipe.length)
-        losses = jax.device_get(steps.train_step(model, optimizer, batch, mode))
-        speed = batch.tokens.size / (time.perf_counter() - started)
-        record = {name: float(loss) for name, loss in losses.items()} | {"tokens_per_second": speed}
-        curves["training"].append({"step": step, **record})
-        progress.set_description(mode, refresh=False)
-        progress.set_postfix_str(f"{steps.describe(losses)}, {speed:,.0f} tokens/s", refresh=False)
-        if step in evaluated_steps:
+
+def new_model(arguments: argparse.Namespace) -> models.Decoder:
+    config = GPU_MODEL if jax.default_backend() == "gpu" else CPU_MODEL
+    tokenizer = models.Tokenizer.of_bytes()
+    if (path := arguments.config) is not None:
+        path = path / "config.json" if path.is_dir() else path
+        config = models.files.read_json(path)
+        if (path.parent / "tokenizer.json").exists():
+            tokenizer = models.Tokenizer.from_folder(path.parent)
+        else:
+            print(f"There is no tokenizer.json beside {path}, so text is read as bytes.")
+    options = command_line.layer_options(arguments)
+    return models.from_config(config, seed=arguments.seed, tokenizer=tokenizer, **options)
+
+
+def train(arguments: argparse.Namespace) -> None:
+    steps, output = arguments.steps, arguments.output
+    warmup = steps // 5 if arguments.warmup_steps is None else arguments.warmup_steps
+    if warmup > steps:
+        raise InputError(f"--warmup-steps {warmup} is more than the {steps} steps")
+    schedules = {"sparse": ["warmup"] * warmup + ["sparse"] * (steps - warmup)}
+    if arguments.compare_dense:
+        schedules["dense"] = ["dense"] * steps
+    command_line.make_folder(output)
+
+    with command_line.devices(arguments) as parallel:
+        model = new_model(arguments)
+        corpus, held_out_corpus = data.load(arguments, model)
+        held_out = held_out_corpus.first_batches(
+            arguments.held_out, arguments.batch, arguments.length
+        )
+        run, device = loop.Run(arguments, corpus, parallel), jax.devices()[0].device_kind
+        print(
+            f"{len(corpus.stored):,} tokens to train on, on {device}. Each reads at most "
+            f"{arguments.top_k_blocks * arguments.block_size:,} of {arguments.length:,} keys."
+        )
+
+        def evaluate(model: models.Decoder, step: int, mode: str) -> metrics.Metrics | None:
+            if step not in np.ceil(np.linspace(0, steps, EVALUATIONS + 1)):
+                return None
             if mode == "dense":
-                metrics = steps.evaluate_dense(model, held_out)
-            else:
-                metrics, _ = steps.evaluate_sparse(model, held_out)
-            curves["held_out"].append({"step": step, **metrics})
-            progress.write(f"{name}, step {step}, held out: {steps.describe(metrics)}")
-    return model, curves
+                return metrics.loss(model, held_out, mode)
+            return metrics.loss_and_recall(model, held_out)
+
+        runs: dict[str, loop.Curves] = {}
+        for name, modes in schedules.items():
+            model = new_model(arguments) if runs else model
+            measure = functools.partial(evaluate, model)
+            runs[name] = run.fit(name, model, modes, arguments.learning_rate, evaluate=measure)
+            recipe = vars(arguments) | {"model": model.config.to_dict()}
+            report = {"device": device, "recipe": recipe, "warmup_steps": warmup, "runs": runs}
+            (output / "curves.json").write_text(json.dumps(report, default=str))
+            plots.save_curves(output / "curves.png", runs, warmup)
+            if name == "sparse":
+                models.save_pretrained(model, output / "model")
+                selected, ids = metrics.selection(model, held_out[0]), held_out[0].segment_ids[0]
+                plots.save_selection(output / "selection.png", selected, ids, arguments.block_size)
+        run.finish()
+
+    for name, curves in runs.items():
+        print(f"Held-out loss, {name}: {curves['held_out'][-1]['loss']:.4f} nats a token")
+    print(f"Saved model/, curves.png, curves.json and selection.png in {output}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    arguments = parse_arguments(argv)
-    chosen = {name: getattr(arguments, name) for name in ("steps", "length", "batch")}
-    recipe = dataclasses.replace(
-        GPU if jax.default_backend() == "gpu" else CPU,
-        **{name: value for name, value in chosen.items() if value is not None},
-    )
-    warmup = recipe.steps // 5 if arguments.warmup_steps is None else arguments.warmup_steps
-    if warmup > recipe.steps:
-        raise data.InputError(f"--warmup-steps {warmup} is more than the {recipe.steps} steps")
-
-    documents = data.read_documents(arguments.data)
-    corpus, held_out_corpus = data.split(data.as_bytes(documents))
-    command_line.make_folder(arguments.output)
-    rng = np.random.default_rng(0)
-    held_out = [
-        held_out_corpus.sample(rng, recipe.batch, recipe.length)
-        for _ in range(recipe.held_out_batches)
-    ]
-    block_size = recipe.model.attention["block_size"]
-    device = jax.devices()[0].device_kind
-    print(
-        f"{len(documents):,} documents, {len(corpus.tokens):,} bytes to train on, on {device}. "
-        f"Each token reads at most {recipe.model.attention['top_k_blocks'] * block_size:,} of "
-        f"{recipe.length:,} keys."
-    )
-
-    schedules = {"sparse": ["warmup"] * warmup + ["sparse"] * (recipe.steps - warmup)}
-    if arguments.compare_dense:
-        schedules["dense"] = ["dense"] * recipe.steps
-    runs = {}
-    for name, modes in schedules.items():
-        model, runs[name] = train(name, modes, recipe, corpus, held_out, arguments.seed)
-        report = {"device": device, "recipe": dataclasses.asdict(recipe), "warmup_steps": warmup}
-        (arguments.output / "curves.json").write_text(json.dumps(report | {"runs": runs}))
-        plots.save_curves(arguments.output / "curves.png", runs, warmup)
-        if name == "sparse":
-            _, blocks = steps.evaluate_sparse(model, held_out[:1])
-            segment_ids = held_out[0].segment_ids[0]
-            plots.save_selection(
-                arguments.output / "selection.png", blocks, segment_ids, block_size
-            )
-
-    for name, run in runs.items():
-        print(f"Held-out loss, {name}: {run['held_out'][-1]['loss']:.4f} nats a byte")
-    print(f"Saved curves.png, curves.json and selection.png in {arguments.output}")
+    parser = make_parser(__doc__)
+    parser.set_defaults(**defaults())
+    train(parser.parse_args(argv))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,202 @@
+"""Time whole training steps, optimiser included, of real architectures with random weights.
+
+A step is `jax_msa.models.train_step` on one document of random tokens, computed in bfloat16 with
+float32 parameters and Adam. It prints a JSON line for each kind of attention.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jax_msa import ContextParallel, core, models, save_context, save_selection
+from jax_msa.cli.shapes import length
+from jax_msa.core.operands import Result
+from jax_msa.models.sharding import parameter_spec
+
+GIB = 2**30
+_QWEN3 = {
+    "model_type": "qwen3",
+    "vocab_size": 151_936,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rope_theta": 1e6,
+}
+MODELS: dict[str, dict[str, Any]] = {
+    "qwen3-0.6b": _QWEN3
+    | {"num_hidden_layers": 28, "hidden_size": 1024, "intermediate_size": 3072}
+    | {"num_attention_heads": 16, "tie_word_embeddings": True},
+    "qwen3-8b": _QWEN3
+    | {"num_hidden_layers": 36, "hidden_size": 4096, "intermediate_size": 12_288}
+    | {"num_attention_heads": 32, "tie_word_embeddings": False},
+    "smollm2-135m": {"model_type": "llama", "vocab_size": 49_152, "rope_theta": 1e5}
+    | {"num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536}
+    | {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True},
+}
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("model", choices=MODELS)
+    add("--length", type=length, default="128K", help="default: 128K")
+    add("--dense", action="store_true", help="also time the same model on cuDNN's dense attention")
+    add("--remat", choices=("context", "selection"), default="context", help="what layers keep")
+    add("--steps", type=int, default=2, help="the fastest counts (default: %(default)s)")
+    add(
+        "--devices", type=int, default=1, help="for FSDP and context parallelism; simulated on CPUs"
+    )
+    only = parser.add_mutually_exclusive_group().add_argument
+    only("--compile-only", action="store_true", help="fill the kernel cache, for JAX_MSA_ARCH")
+    only("--memory-only", action="store_true", help="compile for the devices here; run nothing")
+    arguments = parser.parse_args(argv)
+    if min(arguments.steps, arguments.devices) < 1:
+        parser.error("--steps and --devices must be at least 1")
+    return arguments
+
+
+@contextlib.contextmanager
+def on_cudnn() -> Iterator[None]:
+    """Layers that are traced in here attend with cuDNN, and are otherwise unchanged."""
+
+    def attend(operands: Any, *_: Any, **__: Any) -> Any:
+        out = jax.nn.dot_product_attention(
+            operands.query,
+            operands.key,
+            operands.value,
+            is_causal=True,
+            implementation="cudnn" if jax.default_backend() == "gpu" else "xla",
+        )
+        return Result(out)
+
+    with mock.patch.object(core, "attend", side_effect=attend) as patched:
+        yield
+    if not patched.called:
+        raise RuntimeError("the layers did not call core.attend, so cuDNN was not used")
+
+
+def save_cudnn_context(primitive: Any, *_: Any, **__: Any) -> bool:
+    """What `save_context` is to the sparse model: the backward pass does not attend again."""
+    return str(primitive).startswith("dot_product_attention_fwd")
+
+
+class Step:
+    """One model's training step, traced on shapes alone."""
+
+    def __init__(self, arguments: argparse.Namespace, *, dense: bool) -> None:
+        config, self.length = MODELS[arguments.model], arguments.length
+        self.vocabulary = config["vocab_size"]
+        on_kernels = arguments.compile_only or jax.default_backend() == "gpu"
+        implementation = "cuda" if on_kernels else "xla"
+        remat: Callable[..., Any] = save_selection
+        if arguments.remat == "context":
+            remat = save_cudnn_context if dense else save_context
+        parallel = ContextParallel("sequence", layout="zigzag") if arguments.devices > 1 else None
+
+        def make() -> Any:
+            model = models.from_config(
+                config, dtype="bfloat16", index_branch=not dense, implementation=implementation
+            )
+            return model, models.make_optimizer(model, 1e-4, 100)
+
+        graph, shapes = jax.eval_shape(lambda: nnx.split(make()))
+        if parallel:
+            shapes = jax.tree.map(_sharded_as_a_parameter, shapes)
+        self.parameters = sum(array.size for array in jax.tree.leaves(shapes[0]))
+        self._initial_state = jax.jit(lambda: nnx.state(make()))
+
+        def step(state: Any, tokens: jax.Array) -> Any:
+            model, optimizer = nnx.merge(graph, state, copy=True)
+            inputs = tokens[:, :-1]
+            batch = models.Batch(inputs, tokens[:, 1:], None, jnp.ones(inputs.shape, bool))
+            mode = "dense" if dense else "sparse"
+            losses = models.train_step(
+                model, optimizer, batch, mode=mode, context_parallel=parallel, remat=remat
+            )
+            return nnx.state((model, optimizer)), losses
+
+        tokens = jax.ShapeDtypeStruct((1, self.length + 1), jnp.int32)
+        with on_cudnn() if dense else contextlib.nullcontext():
+            self.traced = jax.jit(step, donate_argnums=0).trace(shapes, tokens)
+
+    def measure(self, steps: int) -> dict[str, Any]:
+        """The compiler's count of each device's memory, and the times of `steps` steps."""
+        compiled = self.traced.lower().compile()
+        memory: Any = compiled.memory_analysis()
+        arrays = memory.argument_size_in_bytes + memory.output_size_in_bytes
+        total = arrays - memory.alias_size_in_bytes + memory.temp_size_in_bytes
+        row: dict[str, Any] = {"state_gib": memory.argument_size_in_bytes / GIB}
+        row["compiled_gib"] = total / GIB
+        # With --remat context it is 1: like the sparse model, the dense one does not attend twice.
+        if calls := (compiled.as_text() or "").count('target="__cudnn$fmhaSoftmax"'):
+            row["cudnn_forward_calls"] = calls
+        if not steps:
+            return row
+        state, rng, seconds = self._initial_state(), np.random.default_rng(0), []
+        for _ in range(steps):
+            tokens = rng.integers(self.vocabulary, size=(1, self.length + 1), dtype=np.int32)
+            jax.block_until_ready(state)
+            start = time.perf_counter()
+            state, losses = jax.block_until_ready(compiled(state, tokens))
+            seconds.append(time.perf_counter() - start)
+        row |= {"seconds": min(seconds), "each_step": seconds}
+        row |= {name: float(loss) for name, loss in losses.items()}
+        if not all(np.isfinite(loss) for loss in losses.values()):
+            raise SystemExit(f"the last step's losses are not finite: {row}")
+        return row
+
+
+def _sharded_as_a_parameter(array: Any) -> jax.ShapeDtypeStruct:
+    sharding = jax.NamedSharding(jax.sharding.get_mesh(), parameter_spec(array.shape))
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    sparse = Step(arguments, dense=False)
+    case = {name: vars(arguments)[name] for name in ("model", "length", "remat", "devices")}
+    if arguments.compile_only:
+        sparse.traced.lower(lowering_platforms=("cuda",))
+        print(f"Lowered {case} for CUDA, so its kernels are in the cache.")
+        return
+    device = jax.devices()[0]
+    case |= {"device": device.device_kind, "jax": jax.__version__}
+    steps = 0 if arguments.memory_only else arguments.steps
+    row = {"attention": "sparse", "parameters": sparse.parameters, **sparse.measure(steps)}
+    if steps and (statistics := device.memory_stats()):
+        row["peak_gib"] = statistics["peak_bytes_in_use"] / GIB
+    print(json.dumps(case | row), flush=True)
+    if arguments.dense:
+        dense = Step(arguments, dense=True)
+        other = {"attention": "dense", "parameters": dense.parameters, **dense.measure(steps)}
+        speedup = {"speedup": other["seconds"] / row["seconds"]} if steps else {}
+        print(json.dumps(case | other | speedup), flush=True)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = parse_arguments(argv)
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.95")  # JAX takes 75% by default.
+    if (count := arguments.devices) == 1:
+        run(arguments)
+        return
+    if arguments.dense:
+        raise SystemExit("--dense is for one device")
+    with contextlib.suppress(RuntimeError):  # JAX has started, and its devices are fixed.
+        jax.config.update("jax_num_cpu_devices", count)
+    if jax.device_count() < count:
+        raise SystemExit(f"--devices is {count}, and there are {jax.device_count()}")
+    with jax.set_mesh(jax.make_mesh((count,), ("sequence",), devices=jax.devices()[:count])):
+        run(arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""Held-out loss and recall."""
+
+from collections.abc import Mapping, Sequence
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jax_msa.models import Batch, Decoder
+
+Metrics = dict[str, float]
+
+
+def loss(model: Decoder, batches: Sequence[Batch], mode: str) -> Metrics:
+    """Nats for each predicted token."""
+    return _average([_loss(model, batch, mode) for batch in batches], batches)
+
+
+def loss_and_recall(model: Decoder, batches: Sequence[Batch]) -> Metrics:
+    """The loss under sparse attention, and the recall averaged over layers."""
+    return _average([_inspect(model, batch)[0] for batch in batches], batches)
+
+
+def selection(model: Decoder, batch: Batch) -> np.ndarray:
+    """The blocks that the first row selects, `[layers, T, Hi, K]`."""
+    return np.asarray(_inspect(model, batch)[1])
+
+
+def describe(metrics: Mapping[str, float]) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in metrics.items())
+
+
+@nnx.jit(static_argnames="mode")
+def _loss(model: Decoder, batch: Batch, mode: str) -> dict[str, jax.Array]:
+    losses, _ = model.losses(batch.tokens, batch.targets, segment_ids=batch.segment_ids, mode=mode)
+    return {"loss": batch.mean(losses)}
+
+
+@nnx.jit
+def _inspect(model: Decoder, batch: Batch) -> tuple[dict[str, jax.Array], jax.Array]:
+    losses, recall, blocks = model.inspect(batch.tokens, batch.targets, batch.segment_ids)
+    metrics = {
+        "loss": batch.mean(losses),
+        "block_recall": recall.blocks.mean(),
+        "mass_recall": recall.mass.mean(),
+        "coverage": recall.coverage.mean(),
+    }
+    return metrics, blocks
+
+
+def _average(metrics: Sequence[dict[str, jax.Array]], batches: Sequence[Batch]) -> Metrics:
+    weights = [max(batch.mask.sum(), 1) for batch in batches]
+    return {
+        name: float(np.average([each[name] for each in metrics], weights=weights))
+        for name in metrics[0]
+    }

@@ -1,0 +1,125 @@
+"""What a decoder takes from transformers' `config.json`, and what it adds there."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax.numpy as jnp
+
+from jax_msa.layers.checkpoints import read_config
+from jax_msa.models.files import CheckpointError
+
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+SECTION = "jax_msa"  # the key in a saved config.json that holds the layer options
+
+# The layer options in `SECTION`. The rest describe a run, or have a key of transformers'.
+SAVED_OPTIONS = (
+    "num_index_heads",
+    "num_index_key_heads",
+    "index_head_dim",
+    "index_rotary_dim",
+    "index_norm",
+    "top_k_blocks",
+    "block_size",
+    "local_blocks",
+    "init_blocks",
+    "selection_dtype",
+    "dtype",
+)
+
+_ROPE_OPTIONS = ("rope_theta", "rope_scaling")
+
+# Layer options that would make another dense model than the one that config.json describes.
+_DENSE_OPTIONS = {
+    "in_features",
+    "out_features",
+    "num_heads",
+    "num_kv_heads",
+    "head_dim",
+    "qk_norm",
+    "qk_norm_across_heads",
+    "norm_epsilon",
+    "rotary_dim",
+    "rope_frequencies",
+    "use_bias",
+    "use_out_bias",
+    "use_sinks",
+    "output_gate",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """A checked `config.json`. It is hashable, so that a model can hold it under `jit`."""
+
+    text: str = dataclasses.field(repr=False)
+    layers: int
+    features: int
+    hidden_features: int
+    vocabulary: int
+    tied_embedding: bool
+
+    @classmethod
+    def read(
+        cls, config: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> tuple[Self, dict[str, Any]]:
+        """The config with the RoPE that `options` ask for, and the attention layer's keywords."""
+        if fixed := sorted(options.keys() & _DENSE_OPTIONS):
+            raise TypeError(f"config.json decides {fixed}, so they are no options of a model")
+        for name, default, supported in (
+            ("model_type", None, MODEL_TYPES),
+            ("hidden_act", "silu", ("silu",)),
+            ("mlp_bias", False, (False,)),
+        ):
+            if (found := config.get(name, default)) not in supported:
+                raise CheckpointError(f"config's {name} must be in {supported}, but is {found!r}")
+        sizes = ("num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size")
+        for name in sizes:
+            if not isinstance(size := config.get(name), int) or size < 1:
+                raise CheckpointError(f"config's {name} must be a positive int, but is {size!r}")
+        if config.get("quantization_config"):
+            raise CheckpointError("config has a quantization_config; dequantise the model first")
+
+        dense = {name: value for name, value in config.items() if name != SECTION}
+        others = {name: value for name, value in options.items() if name not in _ROPE_OPTIONS}
+        try:
+            if options.keys() & _ROPE_OPTIONS:
+                dense = _with_rope(dense, options)
+            keywords = read_config(dense, **{**config.get(SECTION, {}), **others})
+        except ValueError as error:
+            raise CheckpointError(str(error)) from error
+        tied = bool(config.get("tie_word_embeddings", False))
+        layers, features, hidden_features, vocabulary = (config[name] for name in sizes)
+        return cls(json.dumps(dense), layers, features, hidden_features, vocabulary, tied), keywords
+
+    def to_dict(self) -> dict[str, Any]:
+        """The dense model's `config.json`."""
+        return json.loads(self.text)
+
+
+def saved_options(attention: Any) -> dict[str, Any]:
+    """What `SECTION` holds for a model with this attention layer."""
+    options = {name: getattr(attention, name) for name in SAVED_OPTIONS}
+    return {
+        name: jnp.dtype(value).name if name.endswith("dtype") and value is not None else value
+        for name, value in options.items()
+    }
+
+
+def _with_rope(config: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Write the RoPE of `options` under the keys that both transformers 4 and 5 read."""
+    own = read_config(config)
+    rope = {name: options.get(name, own[name]) for name in _ROPE_OPTIONS}
+    earlier, wanted = own["rope_scaling"], rope["rope_scaling"]
+    # A new factor applies to the length before any scaling, not to the extended one.
+    if earlier and isinstance(wanted, Mapping) and wanted.get("rope_type") == earlier["rope_type"]:
+        rope["rope_scaling"] = {**earlier, **wanted}
+    config = {name: value for name, value in config.items() if name != "rope_parameters"} | rope
+
+    scaling = read_config(config)["rope_scaling"]  # checked, and with its defaults
+    config["rope_scaling"] = dict(scaling) if scaling else None
+    if scaling and (original := scaling.get("original_max_position_embeddings")):
+        longest = max(config.get("max_position_embeddings", 0), int(original * scaling["factor"]))
+        config["max_position_embeddings"] = longest
+    return config

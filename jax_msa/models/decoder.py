@@ -1,0 +1,315 @@
+"""A decoder in the shape of Llama and Qwen, with sparse attention in every layer."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike
+
+from jax_msa.core.remat import save_context
+from jax_msa.core.sampled_loss import SampledLoss
+from jax_msa.layers import SparseAttention, StackedCache
+from jax_msa.models.chunks import map_chunks
+from jax_msa.models.config import Config
+from jax_msa.models.sharding import Parts, TokenLayout, mesh_axes, on_each_device, reshard
+from jax_msa.models.tokenizer import Tokenizer
+from jax_msa.parallel import ContextParallel
+from jax_msa.recall import Recall
+
+Policy = Callable[..., Any] | None  # for `jax.checkpoint`
+
+
+class Block(nnx.Module):
+    """Attention and a gated feed-forward network, each after a norm and inside a residual."""
+
+    def __init__(self, config: Config, attention: Mapping[str, Any], *, rngs: nnx.Rngs) -> None:
+        self.attention_norm = _norm(attention, rngs)
+        self.attention = SparseAttention(rngs=rngs, **attention)
+        self.feed_forward_norm = _norm(attention, rngs)
+        self.gate = _linear(config.features, config.hidden_features, attention, rngs)
+        self.up = _linear(config.features, config.hidden_features, attention, rngs)
+        self.down = _linear(config.hidden_features, config.features, attention, rngs)
+
+    def __call__(self, x: jax.Array, **keywords: Any) -> tuple[Any, ...]:
+        """The new `x`, then the attention's other results."""
+        attended, *others = self.attention(self.attention_norm(x), **keywords)
+        return map_chunks(self._feed_forward, self.up.out_features, x + attended), *others
+
+    def _feed_forward(self, x: jax.Array) -> jax.Array:
+        hidden = self.feed_forward_norm(x)
+        return x + self.down(nnx.silu(self.gate(hidden)) * self.up(hidden))
+
+
+class Decoder(nnx.Module):
+    """A causal language model. Make one with `from_pretrained` or `from_config`.
+
+    Under `jax.set_mesh`, each method shards its own work: pass whole arrays, in reading order.
+
+    Args:
+        config: transformers' `config.json`, as a dict.
+        rngs: Draws the initial parameters.
+        tokenizer: Kept as `model.tokenizer`, and saved with the model.
+        **layer_options: For each `SparseAttention`. `dtype` and `param_dtype` hold for the whole
+            model.
+
+    Attributes:
+        blocks: All layers as one `Block`, whose variables are stacked on a leading axis.
+    """
+
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        *,
+        rngs: nnx.Rngs,
+        tokenizer: Tokenizer | None = None,
+        **layer_options: Any,
+    ) -> None:
+        self.config, attention = Config.read(config, layer_options)
+        self.tokenizer = tokenizer
+        sizes = self.config
+        # A tied embedding also makes the logits, which should start with a spread of about 1.
+        spread = sizes.features**-0.5 if sizes.tied_embedding else 0.5
+        self.embedding = nnx.Embed(
+            sizes.vocabulary,
+            sizes.features,
+            embedding_init=nnx.initializers.normal(spread),
+            rngs=rngs,
+            **_dtypes(attention),
+        )
+        keys = jax.random.split(rngs.params(), sizes.layers)
+        self.blocks = nnx.vmap(lambda key: Block(sizes, attention, rngs=nnx.Rngs(key)))(keys)
+        self.norm = _norm(attention, rngs)
+        if not sizes.tied_embedding:
+            self.head = _linear(sizes.features, sizes.vocabulary, attention, rngs)
+
+    def __call__(
+        self,
+        tokens: ArrayLike,
+        *,
+        segment_ids: ArrayLike | None = None,
+        mode: str | None = None,
+        context_parallel: ContextParallel | None = None,
+        remat: Policy = save_context,
+    ) -> tuple[jax.Array, jax.Array]:
+        """Run `tokens`, `[B, T]` integers, through the model.
+
+        Args:
+            segment_ids: `[B, T]`. A document is a run of equal ids.
+            mode: `"sparse"`, `"warmup"` or `"dense"`; by default the layers' own.
+            context_parallel: Splits the sequence over an axis of the mesh that is set.
+            remat: What each layer keeps for the backward pass beside its input, as a policy of
+                `jax.checkpoint`.
+
+        Returns:
+            Float32 logits, `[B, T, vocabulary]`, and the index loss summed over layers, `[B, T]`.
+        """
+
+        def run(parts: Parts, tokens: jax.Array, segment_ids: jax.Array | None) -> Any:
+            x, index_loss = self._layers(
+                parts,
+                tokens,
+                remat,
+                segment_ids=segment_ids,
+                mode=mode,
+                context_parallel=context_parallel,
+            )
+            return self._read_out(parts)(x), index_loss
+
+        return self._over_tokens(run, context_parallel, tokens=tokens, segment_ids=segment_ids)
+
+    def losses(
+        self,
+        tokens: ArrayLike,
+        targets: ArrayLike,
+        *,
+        segment_ids: ArrayLike | None = None,
+        mode: str | None = None,
+        context_parallel: ContextParallel | None = None,
+        remat: Policy = save_context,
+        frozen: bool = False,
+        loss_samples: int | None = None,
+    ) -> tuple[Any, ...]:
+        """Each token's cross-entropy in nats and its index loss, without holding all logits.
+
+        Args:
+            targets: `[B, T]`, the token that follows each token.
+            frozen: Pass no gradient between layers, which is enough for the index branches.
+            loss_samples: Return a `SampledLoss` third: the index loss at about this many tokens of
+                each row, which is much cheaper to log than its whole value.
+
+        The other arguments are those of calling the model. Both losses are `[B, T]` float32.
+        """
+
+        def run(parts: Parts, tokens: jax.Array, targets: jax.Array, segment_ids: Any) -> Any:
+            x, *index_losses = self._layers(
+                parts,
+                tokens,
+                remat,
+                frozen,
+                segment_ids=segment_ids,
+                mode=mode,
+                context_parallel=context_parallel,
+                loss_samples=loss_samples,
+            )
+            return self._cross_entropy(parts, x, targets), *index_losses
+
+        arrays = {"tokens": tokens, "targets": targets, "segment_ids": segment_ids}
+        return self._over_tokens(run, context_parallel, **arrays)
+
+    def last_logits(self, tokens: ArrayLike, count: int, *, mode: str | None = None) -> jax.Array:
+        """The logits of each row's last `count` tokens alone, `[B, count, vocabulary]`."""
+
+        def run(parts: Parts, tokens: jax.Array) -> jax.Array:
+            x, _ = self._layers(parts, tokens, None, mode=mode)
+            return self._read_out(parts)(x[:, -count:])
+
+        return self._over_tokens(run, None, tokens=tokens)
+
+    def inspect(
+        self, tokens: ArrayLike, targets: ArrayLike, segment_ids: ArrayLike, *, samples: int = 32
+    ) -> tuple[jax.Array, Recall, jax.Array]:
+        """What sparse attention does on these tokens.
+
+        Returns:
+            Each token's cross-entropy, `[B, T]`; each layer's recall, `[layers]`, measured on
+            `samples` queries a row; and the first row's blocks, `[layers, T, Hi, K]`.
+        """
+
+        def run(parts: Parts, tokens: jax.Array, targets: jax.Array, segment_ids: jax.Array) -> Any:
+            stacked, as_block = parts.stacked_blocks()
+
+            def layer(x: jax.Array, state: Any) -> tuple[jax.Array, Any]:
+                block = as_block(state)
+                normed = block.attention_norm(x)
+                recall = block.attention.recall(normed, None, segment_ids, samples=samples)
+                x, _, blocks = block(
+                    x, segment_ids=segment_ids, mode="sparse", return_block_indices=True
+                )
+                return x, (recall, blocks[0])
+
+            x, (recall, blocks) = jax.lax.scan(layer, self._embed(parts, tokens), stacked)
+            return self._cross_entropy(parts, x, targets), recall, blocks
+
+        arrays = _checked(tokens=tokens, targets=targets, segment_ids=segment_ids)
+        layout = TokenLayout()  # Recall is a mean over whole rows, so every device takes them all.
+        return on_each_device(run, self, layout, jax.tree.map(layout.split, arrays), *[jax.P()] * 2)
+
+    def make_cache(self, batch: int, capacity: int) -> StackedCache:
+        """An empty cache for `decode`, with room for `capacity` tokens in each row."""
+        return self.blocks.attention.make_stacked_cache(
+            self.config.layers,
+            (batch, capacity, self.config.features),
+            sharding=TokenLayout.choose(batch, 1, None).row_spec if mesh_axes() else None,
+        )
+
+    def decode(
+        self, tokens: ArrayLike, lengths: ArrayLike, cache: StackedCache, *, mode: str | None = None
+    ) -> tuple[jax.Array, StackedCache]:
+        """Append the first `lengths[b]` of each row's `tokens`, `[B, T]`, to the cache.
+
+        Returns:
+            The logits of each row's last token alone, `[B, vocabulary]`, and the new cache. Donate
+            the old one to the compiled step, or XLA copies it.
+        """
+
+        def run(parts: Parts, tokens: jax.Array, lengths: jax.Array, cache: Any) -> Any:
+            stacked, as_block = parts.stacked_blocks()
+
+            def layer(carry: Any, scanned: Any) -> tuple[Any, None]:
+                (x, cache), (number, state) = carry, scanned
+                x, _, cache = as_block(state)(
+                    x, cache=cache, layer_idx=number, lengths=lengths, mode=mode
+                )
+                return (x, cache), None
+
+            # As a scanned input, and not in the carry, the cache would be copied for every token.
+            first = self._embed(parts, tokens), cache
+            (x, cache), _ = jax.lax.scan(layer, first, (jnp.arange(self.config.layers), stacked))
+            last = jnp.take_along_axis(x, jnp.maximum(lengths - 1, 0)[:, None, None], axis=1)
+            return self._read_out(parts)(last)[:, 0], cache
+
+        (tokens,) = _checked(tokens=tokens)
+        layout = TokenLayout.choose(len(tokens), 1, None)
+        rows = layout.row_spec
+        arrays = jax.tree.map(
+            lambda each: reshard(each, rows), (tokens, jnp.asarray(lengths), cache)
+        )
+        return on_each_device(run, self, layout, arrays, rows, rows)
+
+    def _over_tokens(
+        self, run: Callable[..., Any], context_parallel: ContextParallel | None, **given: Any
+    ) -> Any:
+        """Call `run(parts, *arrays)`, whose arrays and results all start with `[B, T]`."""
+        arrays = _checked(**given)
+        layout = TokenLayout.choose(len(arrays[0]), arrays[0].shape[1], context_parallel)
+        arrays = jax.tree.map(layout.split, arrays)
+        results = on_each_device(run, self, layout, arrays, layout.spec, layout.spec)
+        return jax.tree.map(layout.restore, results)
+
+    def _layers(
+        self, parts: Parts, tokens: jax.Array, remat: Policy, frozen: bool = False, **keywords: Any
+    ) -> tuple[Any, ...]:
+        """The last layer's output, then the index loss and any sample of it, summed over layers."""
+        stacked, as_block = parts.stacked_blocks()
+
+        def layer(x: jax.Array, state: Any) -> tuple[jax.Array, Any]:
+            x, *index_losses = as_block(state)(x, **keywords)
+            return jax.lax.stop_gradient(x) if frozen else x, index_losses
+
+        # A scan already keeps XLA from merging the two passes.
+        layer = jax.checkpoint(layer, policy=remat, prevent_cse=False)
+        x, (index_loss, *samples) = jax.lax.scan(layer, self._embed(parts, tokens), stacked)
+        # Every layer samples the same tokens.
+        samples = [SampledLoss(each.loss.sum(axis=0), each.sampled[0]) for each in samples]
+        return x, index_loss.sum(axis=0), *samples
+
+    def _embed(self, parts: Parts, tokens: jax.Array) -> jax.Array:
+        # `Embed` would cast before the look-up, and so sum a token's gradients in 16 bits.
+        embedding = parts.get("embedding")
+        return jnp.take(embedding.embedding[...], tokens, axis=0).astype(embedding.dtype)
+
+    def _read_out(self, parts: Parts) -> Callable[[jax.Array], jax.Array]:
+        """The function from the last layer's output to float32 logits."""
+        norm = parts.get("norm")
+        head = parts.get("embedding").attend if self.config.tied_embedding else parts.get("head")
+        return lambda x: head(norm(x)).astype(jnp.float32)
+
+    def _cross_entropy(self, parts: Parts, x: jax.Array, targets: jax.Array) -> jax.Array:
+        read_out, vocabulary = self._read_out(parts), self.config.vocabulary
+
+        def of_chunk(x: jax.Array, targets: jax.Array) -> jax.Array:
+            logits = read_out(x)
+            # A mask fuses with its neighbours, where a gather's gradient would be a scatter.
+            is_target = jnp.arange(vocabulary) == targets[..., None]
+            return jax.nn.logsumexp(logits, axis=-1) - logits.sum(axis=-1, where=is_target)
+
+        return map_chunks(of_chunk, vocabulary, x, targets)
+
+
+def _checked(**given: ArrayLike | None) -> tuple[Any, ...]:
+    """The given arrays, which must be integers with the shape `[B, T]` of `tokens`."""
+    arrays = {name: None if each is None else jnp.asarray(each) for name, each in given.items()}
+    shape = jnp.shape(arrays["tokens"])  # type: ignore[arg-type]
+    for name, array in arrays.items():
+        if array is not None and (array.ndim != 2 or array.shape != shape or not array.size):
+            wanted = list(shape) if name != "tokens" else "[batch, tokens], and not empty"
+            raise ValueError(f"{name} must be {wanted}, but got {list(array.shape)}")
+        if array is not None and jnp.issubdtype(array.dtype, jnp.inexact):
+            raise TypeError(f"{name} must be integers, but got {array.dtype}")
+    return tuple(arrays.values())
+
+
+def _dtypes(attention: Mapping[str, Any]) -> dict[str, Any]:
+    param_dtype = attention.get("param_dtype", "float32")
+    return {"dtype": attention.get("dtype") or param_dtype, "param_dtype": param_dtype}
+
+
+def _linear(inputs: int, outputs: int, attention: Mapping[str, Any], rngs: nnx.Rngs) -> nnx.Linear:
+    return nnx.Linear(inputs, outputs, use_bias=False, rngs=rngs, **_dtypes(attention))
+
+
+def _norm(attention: Mapping[str, Any], rngs: nnx.Rngs) -> nnx.RMSNorm:
+    epsilon = attention["norm_epsilon"]
+    return nnx.RMSNorm(attention["in_features"], epsilon=epsilon, rngs=rngs, **_dtypes(attention))

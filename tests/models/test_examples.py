@@ -1,0 +1,213 @@
+"""The example scripts, from end to end on tiny models."""
+
+import inspect
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import context_parallel
+import convert
+import evaluate
+import generate
+import passkey
+import train
+from command_line import InputError
+from jax_msa import is_index_parameter, models
+from tests.models.checkpoints import LLAMA, TOKENS, arrays, assert_same_parameters
+from tests.support.layer_cases import assert_close
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*kernels")
+
+TEXT = Path(inspect.getfile(inspect))
+SMALL = [f"--data={TEXT}", "--block-size=8", "--top-k-blocks=2", "--dtype=float32", "--held-out=2"]
+
+# Ends the process without any clean-up, when a checkpoint is written but not yet committed.
+KILLED_IN_MID_SAVE = """
+import os, signal, sys, train
+
+def kill_at_rename(event, arguments):
+    if event == "os.rename" and os.path.basename(arguments[1]) == "3":
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(kill_at_rename)
+train.main(sys.argv[1:])
+"""
+
+
+@pytest.fixture
+def training(tmp_path):
+    """Options for a quick train.py."""
+    config = LLAMA | {"num_hidden_layers": 1, "hidden_size": 32, "tie_word_embeddings": False}
+    (tmp_path / "tiny.json").write_text(json.dumps(config))
+    return [*SMALL, f"--config={tmp_path / 'tiny.json'}", "--length=64", "--batch=2"]
+
+
+def runs(output):
+    """The curves of train.py, without their timings."""
+
+    def untimed(record):
+        return {name: value for name, value in record.items() if name != "tokens_per_second"}
+
+    return json.loads((output / "curves.json").read_text(), object_hook=untimed)["runs"]
+
+
+def interrupt_step(monkeypatch, number):
+    """Press Ctrl-C during that training step."""
+    steps, train_step = [], models.train_step
+
+    def interrupted(*arguments, **keywords):
+        steps.append(None)
+        if len(steps) == number:
+            signal.raise_signal(signal.SIGINT)
+        return train_step(*arguments, **keywords)
+
+    monkeypatch.setattr(models, "train_step", interrupted)
+    return steps
+
+
+@pytest.mark.slow
+def test_training_lowers_both_losses_and_saves_its_model(training, tmp_path, capsys):
+    options = ["--steps=60", "--learning-rate=5e-3", "--compare-dense", "--rope-scaling=linear:2"]
+    train.main([*training, *options, f"--output={tmp_path}"])
+    sparse, dense = runs(tmp_path).values()
+    for run in (sparse, dense):
+        assert run["held_out"][-1]["step"] == 60
+        assert run["held_out"][-1]["loss"] < run["held_out"][0]["loss"] - 1
+    assert sparse["training"][-1]["index_loss"] < sparse["training"][0]["index_loss"] / 2
+    assert sparse["held_out"][0]["mass_recall"] < sparse["held_out"][-1]["mass_recall"] < 1
+
+    # Same seed, same tokens: until the warm-up ends, the two runs train the same model.
+    assert_close(
+        *([record["loss"] for record in run["training"][:12]] for run in (sparse, dense)), 1e-3
+    )
+    assert "tokens/s" in capsys.readouterr().err
+    for name in ("curves.png", "selection.png"):
+        assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
+    assert models.from_pretrained(tmp_path / "model").blocks.attention.rope_scaling["factor"] == 2
+    assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.slow
+def test_a_run_that_is_killed_in_mid_save_ends_with_the_same_losses(training, tmp_path, capsys):
+    if jax.default_backend() != "cpu":
+        pytest.skip("a GPU's sums are not repeatable")
+    options = [*training, "--steps=5", "--warmup-steps=0"]
+    whole, killed = tmp_path / "whole", tmp_path / "killed"
+    command = [sys.executable, "-c", KILLED_IN_MID_SAVE, *options, f"--output={killed}"]
+    result = subprocess.run(
+        [*command, "--checkpoint-seconds=0"], cwd=Path(train.__file__).parent, capture_output=True
+    )
+    assert result.returncode == -signal.SIGKILL, result.stderr.decode()
+    with pytest.raises(InputError, match="unfinished run with another --seed"):
+        train.main([*options, f"--output={killed}", "--seed=1"])
+    train.main([*options, f"--output={killed}"])
+    assert "Resuming sparse after step 2" in capsys.readouterr().err
+
+    train.main([*options, f"--output={whole}"])
+    assert runs(killed) == runs(whole)
+    assert_same_parameters(*(models.from_pretrained(each / "model") for each in (killed, whole)))
+
+
+@pytest.mark.slow
+def test_a_mesh_gives_the_losses_of_one_device_across_a_stop(training, tmp_path, monkeypatch):
+    if jax.device_count() < 4:
+        pytest.skip("too few devices")
+    options = [*training, "--steps=3", "--warmup-steps=0"]
+    train.main([*options, f"--output={tmp_path / 'one'}"])
+    options += ["--data-shards=2", "--sequence-shards=2", "--strategy=ring", f"--output={tmp_path}"]
+    interrupt_step(monkeypatch, 2)
+    with pytest.raises(KeyboardInterrupt):
+        context_parallel.main(options)
+    context_parallel.main(options)
+    jax.tree.map(lambda a, b: assert_close(a, b, 1e-3), runs(tmp_path), runs(tmp_path / "one"))
+
+
+@pytest.mark.slow
+def test_conversion_resumes_and_saves_a_model_to_generate_and_evaluate(
+    dense_folder, tmp_path, monkeypatch, capsys
+):
+    output = tmp_path / "converted model"
+    options = [*SMALL, f"--model={dense_folder}", "--length=128", "--warmup-steps=30"]
+    steps = interrupt_step(monkeypatch, 12)
+    with pytest.raises(KeyboardInterrupt):
+        convert.main([*options, f"--output={output}"])
+    convert.main([*options, f"--output={output}"])
+    assert len(steps) == 30
+    convert.main([*options, f"--output={tmp_path / 'tuned'}", "--fine-tune-steps=2"])
+    with pytest.raises(InputError, match="already holds a model"):
+        convert.main([*options, f"--output={output}"])
+
+    resumed, whole = (
+        json.loads((each / "report.json").read_text()) for each in (output, tmp_path / "tuned")
+    )
+    losses, expected = (
+        [record["index_loss"] for record in report["training"]["warmup"]]
+        for report in (resumed, whole)
+    )
+    assert losses == pytest.approx(expected, rel=1e-4)
+    assert losses[-1] < losses[0] * 0.7
+    results, tuned = resumed["held_out"], whole["held_out"]
+    assert results["trained index"] == pytest.approx(tuned["trained index"], rel=1e-5)
+    assert results["trained index"]["mass_recall"] > 2 * results["recent blocks"]["mass_recall"]
+    assert tuned.keys() - results.keys() == {"fine-tuned"}
+    before = arrays(models.from_pretrained(dense_folder))
+    for folder in (output, tmp_path / "tuned"):
+        after = arrays(models.from_pretrained(folder))
+        changed = jax.tree.map(lambda a, b: bool((a != b).any()), before, after)
+        for path, is_changed in jax.tree.leaves_with_path(changed):
+            assert is_changed == (is_index_parameter(path) or folder != output), path
+
+    capsys.readouterr()
+    generate.main([str(output), "import", "--tokens=3", "--temperature=1"])
+    assert len(capsys.readouterr().out) > len("import\n\n")
+    sizes = ["--lengths", "200", "--depths=2", "--keys=1"]
+    evaluate.main([str(output), *SMALL, *sizes, f"--output={tmp_path}"])
+    dense, sparse = json.loads((tmp_path / "evaluation.json").read_text())["results"]
+    assert dense["found"] == sparse["found"] == [0, 0]
+    assert dense["perplexity"] != sparse["perplexity"]
+    assert (tmp_path / "passkeys.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_passkey_is_found_only_if_greedy_decoding_gives_all_of_it(model):
+    prompt = TOKENS[0, :20].tolist()
+    answer = models.generate(model, [prompt, [0]], 12, end_tokens=[])[0][:6]
+    answers = [answer, [answer[0] ^ 1, *answer[1:]], [*answer[:-1], answer[-1] ^ 1]]
+    trials = [passkey.Trial(np.array(prompt + each), 6) for each in answers]
+    assert [passkey.is_found(model, trial, "sparse") for trial in trials] == [True, False, False]
+
+
+def test_a_model_that_gives_nan_is_not_saved(dense_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(convert.metrics, "loss", lambda *_: {"loss": np.nan})
+    with pytest.raises(InputError, match="perplexity is nan for 'dense'"):
+        convert.main([*SMALL, f"--model={dense_folder}", f"--output={tmp_path}"])
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "message"),
+    [
+        (generate, ["a\udcff"], "not valid UTF-8"),
+        (generate, [""], "at least one token"),
+        (generate, ["a", "--top-p=2"], "top_p"),
+        (generate, ["a", "--rope-scaling=other:2"], "other"),
+        (evaluate, [], "run convert.py"),
+    ],
+)
+def test_scripts_name_what_they_cannot_use(script, options, message, dense_folder):
+    with pytest.raises((InputError, models.CheckpointError), match=message):
+        script.main([str(dense_folder), *options])
+
+
+@pytest.mark.slow
+def test_an_empty_folder_gets_one_line(tmp_path):
+    command = [sys.executable, train.__file__, "--data", str(tmp_path)]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1].startswith("error: found no text in")
+    assert "Traceback" not in result.stderr

@@ -1,0 +1,180 @@
+"""Loading and saving whole models."""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+import safetensors.numpy
+
+from jax_msa import models
+from jax_msa.models import saving
+from tests.models.checkpoints import (
+    LLAMA,
+    SELECTION,
+    arrays,
+    assert_same_parameters,
+    write_checkpoint,
+)
+from tests.support.layer_cases import normal
+
+
+def test_a_new_index_branch_starts_from_the_attention(model):
+    attention = arrays(model)["blocks"]["attention"]
+    queries = attention["query"]["kernel"].reshape(2, 16, 2, 8)
+    np.testing.assert_allclose(attention["index_query"]["kernel"], queries.mean(axis=2), 1e-6)
+    np.testing.assert_array_equal(attention["index_key"]["kernel"], attention["key"]["kernel"])
+
+
+def test_a_saved_model_reopens_as_sparse_with_its_dense_files_unchanged(
+    model, dense_folder, tmp_path
+):
+    models.save_pretrained(model, tmp_path)
+    reopened = models.from_pretrained(tmp_path, top_k_blocks=3)
+    assert_same_parameters(reopened, model)
+    attention = reopened.blocks.attention
+    assert (attention.block_size, attention.top_k_blocks) == (4, 3)
+    assert models.is_converted(tmp_path)
+    assert not models.is_converted(dense_folder)
+    assert reopened.tokenizer == model.tokenizer
+    assert "chat_template.jinja" in dict(reopened.tokenizer.files)
+    saved, original = (
+        safetensors.numpy.load_file(each / "model.safetensors") for each in (tmp_path, dense_folder)
+    )
+    jax.tree.map(np.testing.assert_array_equal, saved, original)
+
+
+def test_a_converted_model_opens_as_the_dense_one(model, tmp_path):
+    models.save_pretrained(model, tmp_path)
+    models.save_pretrained(models.from_pretrained(tmp_path, index_branch=False), tmp_path)
+    assert not models.is_converted(tmp_path)
+    assert not (tmp_path / "index_branch.safetensors").exists()
+
+
+def test_shards_replace_a_single_file_and_the_reverse(model, tmp_path, monkeypatch):
+    (write_checkpoint(tmp_path) / "notes.txt").write_text("mine")
+    with monkeypatch.context() as patch:
+        patch.setattr(saving, "SHARD_BYTES", 8000)
+        models.save_pretrained(model, tmp_path)
+    assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 2
+    assert not (tmp_path / "model.safetensors").exists()
+    assert_same_parameters(models.from_pretrained(tmp_path), model)
+    models.save_pretrained(model, tmp_path)
+    assert [path.name for path in tmp_path.glob("model*")] == ["model.safetensors"]
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_failed_save_leaves_the_folder_as_it_was(model, tmp_path, monkeypatch):
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    before = {path: path.read_bytes() for path in write_checkpoint(tmp_path).iterdir()}
+    monkeypatch.setattr(saving, "_write_json", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        models.save_pretrained(model, tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_rope_scaling_is_saved_where_transformers_reads_it(tmp_path):
+    write_checkpoint(tmp_path, LLAMA | {"max_position_embeddings": 64})
+    scaled = models.from_pretrained(tmp_path, rope_scaling={"rope_type": "yarn", "factor": 4.0})
+    models.save_pretrained(scaled, tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert config["rope_scaling"]["original_max_position_embeddings"] == 64
+    assert config["max_position_embeddings"] == 256
+    found = models.from_pretrained(tmp_path).blocks.attention.rope_scaling
+    assert found == scaled.blocks.attention.rope_scaling
+    further = models.from_pretrained(tmp_path, rope_scaling={"rope_type": "yarn", "factor": 8.0})
+    assert further.blocks.attention.rope_scaling == found | {"factor": 8.0}
+
+
+def test_a_folder_of_version_0_1_opens_whole(dense_folder, tmp_path):
+    """The folder is written as that version's convert.py wrote it."""
+
+    def layers(kind, **shapes):
+        return {name: {kind: normal(2, *shape, seed=len(name))} for name, shape in shapes.items()}
+
+    attention = layers("kernel", query=(16, 16), key=(16, 8), value=(16, 8), out=(16, 16))
+    attention |= layers("kernel", index_query=(16, 8), index_key=(16, 8))
+    attention |= layers("scale", index_query_norm=(8,), index_key_norm=(8,))
+    blocks = layers("kernel", gate=(16, 24), up=(16, 24), down=(24, 16))
+    blocks |= layers("scale", attention_norm=(16,), feed_forward_norm=(16,))
+    parameters = {
+        "blocks": blocks | {"attention": attention},
+        "embedding": {"embedding": normal(256, 16)},
+        "head": {"kernel": normal(16, 256)},
+        "norm": {"scale": normal(16)},
+    }
+    description = """{"attention": {"num_heads": 2, "num_kv_heads": 1, "head_dim": 8,
+        "out_features": null, "index_branch": true, "num_index_heads": 1, "num_index_key_heads": 1,
+        "index_head_dim": 8, "top_k_blocks": 2, "block_size": 4, "local_blocks": 1,
+        "init_blocks": 0, "selection_dtype": null, "qk_norm": false, "index_norm": true,
+        "norm_epsilon": 1e-05, "rotary_dim": 8, "index_rotary_dim": 8, "rope_theta": 300.0,
+        "use_bias": false, "use_sinks": false, "param_dtype": "float32",
+        "deterministic_gradients": false, "implementation": null, "decode": false},
+        "layers": 2, "features": 16, "hidden_features": 24, "vocabulary": 256,
+        "tied_embedding": false, "norm_epsilon": 1e-05, "dtype": "bfloat16"}"""
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "parameters", jax.device_put(parameters))
+    (tmp_path / "model.json").write_text(description)
+    shutil.copy(dense_folder / "tokenizer.json", tmp_path)
+
+    opened = models.from_pretrained(tmp_path)
+    models.save_pretrained(opened, tmp_path / "new")
+    options = json.loads(description)["attention"] | {"dtype": "bfloat16"}
+    for model in (opened, models.from_pretrained(tmp_path / "new")):
+        jax.tree.map(np.testing.assert_array_equal, arrays(model), parameters)
+        assert {name: getattr(model.blocks.attention, name) for name in options} == options
+        assert model.norm.epsilon == 1e-5
+        assert model.tokenizer.encode("ab").tolist() == [97, 98]
+
+    shutil.rmtree(tmp_path / "parameters")
+    with pytest.raises(models.CheckpointError, match=r"cannot read .*parameters"):
+        models.from_pretrained(tmp_path)
+    (tmp_path / "model.json").write_text("{}")
+    with pytest.raises(models.CheckpointError, match=r"model\.json describes no model"):
+        models.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "shapes", "message"),
+    [
+        ({"model_type": "gpt2"}, {}, "model_type .* 'gpt2'"),
+        ({"hidden_act": "gelu"}, {}, "hidden_act"),
+        ({"vocab_size": "256"}, {}, "vocab_size must be a positive int"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, {}, "longrope"),
+        ({"model_type": "mistral", "sliding_window": 8}, {}, "sliding"),
+        ({"quantization_config": {"quant_method": "fp8"}}, {}, "quantization_config"),
+        ({"tie_word_embeddings": False}, {}, "lacks 'lm_head.weight'"),
+        ({"jax_msa": {}}, {}, "lacks .*indexer"),
+        ({}, {"layers.1.self_attn.k_proj": None}, "lacks 'model.layers.1.self_attn.k_proj.weight'"),
+        ({}, {"layers.0.mlp.up_proj": (24, 8)}, r"up_proj.weight' must be \[24, 16\]"),
+        ({}, {"layers.0.mlp.router": (4,)}, "no place for .*router"),
+    ],
+)
+def test_a_checkpoint_that_cannot_be_loaded_is_named(config, shapes, message, tmp_path):
+    with pytest.raises(models.CheckpointError, match=message):
+        models.from_pretrained(write_checkpoint(tmp_path, LLAMA | config, **shapes))
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
+def test_a_truncated_file_is_named(name, tmp_path):
+    path = write_checkpoint(tmp_path) / name
+    path.write_bytes(path.read_bytes()[:50])
+    with pytest.raises(models.CheckpointError, match=f"cannot read .*{name}"):
+        models.from_pretrained(tmp_path)
+
+
+def test_a_file_is_not_taken_for_a_hub_name(dense_folder):
+    with pytest.raises(models.CheckpointError, match="is a file"):
+        models.from_pretrained(str(dense_folder / "model.safetensors"))
+
+
+def test_what_transformers_could_not_reproduce_is_refused(model, dense_folder, tmp_path):
+    with pytest.raises(TypeError, match=r"decides \['use_sinks'\]"):
+        models.from_pretrained(dense_folder, use_sinks=True, **SELECTION)
+    with pytest.raises(ValueError, match="needs model_type='qwen3'"):
+        models.save_pretrained(model, tmp_path, model_type="minimax_m3_vl_text")
+    assert not any(tmp_path.iterdir())
