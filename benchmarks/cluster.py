@@ -144,7 +144,7 @@ def received_bytes(jaxpr: Jaxpr, gpus: int) -> collections.Counter[str]:
 
 def model(step: ClusterStep, speeds: dict[str, float]) -> dict[str, Any]:
     """The step's time if no transfer overlaps a kernel or another transfer. Speeds are in GB/s."""
-    shard = OneShard(**vars(step) | {"length": step.length // math.prod(step.sizes)})
+    shard = dataclasses.replace(OneShard(**vars(step)), length=step.length // math.prod(step.sizes))
     runner = measure.Runner(shard, {})
     row: dict[str, Any] = {"kernels_ms": statistics.median(measure.milliseconds(runner.prepare, 3))}
     received = received_bytes(step.trace().jaxpr.jaxpr, step.sizes[1])

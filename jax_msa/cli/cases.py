@@ -36,9 +36,12 @@ def _decoding(description: str, queries: int, baseline: str | None, **options: A
     return Variant(description, options, baseline, Decoding)
 
 
-def _simulated(strategy: str, shards: int) -> Variant:
+def _simulated(strategy: str, shards: int, per_step: int | None = None) -> Variant:
     description = f'the step with "{strategy}" over {shards} shards, all on this device'
-    return Variant(description, {"strategy": strategy, "shards": shards}, "", SimulatedShards)
+    if per_step is not None:
+        description += f", {per_step} at a time"
+    options = {"strategy": strategy, "shards": shards, "shards_per_step": per_step}
+    return Variant(description, options, "", SimulatedShards)
 
 
 PLAIN_VARIANTS = {
@@ -76,6 +79,7 @@ PLAIN_VARIANTS = {
     "prefill512": _decoding("a chunk of 512 tokens against a cache", 512, None),
     "prefill4K": _decoding("a chunk of 4,096", 4096, None),
     **{f"ring{shards}": _simulated("ring", shards) for shards in (8, 32)},
+    **{f"ring{n}-by{k}": _simulated("ring", n, k) for n, k in ((8, 1), (32, 1), (32, 8))},
     **{f"gather{shards}": _simulated("all_gather", shards) for shards in (8, 32)},
 }
 
@@ -119,7 +123,8 @@ GROUPS = {
     "decoding": "m3-128K-decode m3-128K-decode4-drifting m3-128K-decode-xla m3-16x128K-decode "
     "m3-16x128K-decode-fp8 m3-1M-decode m3-1M-decode-fp8 m3-128K-prefill512-drifting "
     "m3-128K-prefill4K-drifting",
-    "shards": "small-128K small-128K-gather8 small-128K-ring8 small-128K-ring32",
+    "shards": "small-128K small-128K-gather8 small-128K-ring8 small-128K-ring32 "
+    "small-128K-ring8-by1",
     "selection": "m3-128K-select m3-128K-select-fp8 m3-128K-select-packed m3-1M-select "
     "m3-1M-select-fp8",
     "skew": "m3-128K-random m3-128K-first m3-128K-recent m3-128K-pool",

@@ -187,10 +187,13 @@ class SimulatedShards(Program):
 
     strategy: Literal["all_gather", "ring"] = "ring"
     shards: int = 8
+    shards_per_step: int | None = None
 
     def _forward(self, operands: Arrays, given: Arrays) -> Arrays:
-        parallel = {"context_parallel": jax_msa.ContextParallel("shards", self.strategy, "zigzag")}
-        on_a_shard = functools.partial(super()._forward, given=parallel)
+        parallel = jax_msa.ContextParallel(
+            "shards", self.strategy, "zigzag", shards_per_step=self.shards_per_step
+        )
+        on_a_shard = functools.partial(super()._forward, given={"context_parallel": parallel})
 
         def split(array: jax.Array) -> jax.Array:
             return array.reshape(self.batch, self.shards, -1, *array.shape[2:])

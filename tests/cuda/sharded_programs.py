@@ -23,8 +23,6 @@ from jax_msa import ContextParallel
 from tests.cuda import comparison
 from tests.support import cases, programs
 
-BLOCKS = 12
-
 
 class Sharded(NamedTuple):
     """A step on a mesh. The axes "batch" and "heads" split those, and the rest the sequence."""
@@ -34,6 +32,7 @@ class Sharded(NamedTuple):
     operation: str = "sparse"
     # "gradient of shard_map", "shard_map of gradient", or plain jit on an "auto" or "explicit" mesh
     form: str = "gradient of shard_map"
+    blocks: int = 12  # In a row. Zigzag's two runs share a launch only if they are whole blocks.
 
     @property
     def sequence_axes(self):
@@ -43,11 +42,12 @@ class Sharded(NamedTuple):
         return name if name in self.mesh else None
 
 
-def sequence(strategy, layout):
-    return ContextParallel("sequence", strategy, layout)
+def sequence(strategy, layout, **options):
+    return ContextParallel("sequence", strategy, layout, **options)
 
 
-FOUR, TWO = {"sequence": 4}, {"sequence": 2}
+FOUR, TWO, NODES = {"sequence": 4}, {"sequence": 2}, {"nodes": 2, "gpus": 2}
+TWO_LEVELS = ContextParallel(tuple(NODES), "ring", "zigzag", gather_axis="gpus")
 GROUPS = {
     "two_processes": [
         Sharded(TWO, sequence("ring", "zigzag"), form="shard_map of gradient"),
@@ -57,17 +57,17 @@ GROUPS = {
         Sharded({"batch": 2, "heads": 2}, form="auto"),
         Sharded({"batch": 2, "heads": 2}, form="explicit"),
         Sharded({"batch": 2, "heads": 2}),
-        Sharded({"heads": 2} | TWO, sequence("ring", "zigzag")),
+        Sharded({"heads": 2} | TWO, sequence("ring", "contiguous"), form="auto"),
     ],
     "all_gather": [
         Sharded(FOUR, sequence("all_gather", "contiguous")),
         Sharded(FOUR, sequence("all_gather", "zigzag"), form="shard_map of gradient"),
-        Sharded(FOUR, sequence("all_gather", "zigzag"), "warmup"),
+        Sharded(FOUR, sequence("all_gather", "zigzag"), "warmup", form="explicit"),
     ],
     "ring": [
-        Sharded(FOUR, sequence("ring", "contiguous")),
-        Sharded(FOUR, sequence("ring", "zigzag")),
-        Sharded(FOUR, sequence("ring", "zigzag"), "warmup"),
+        Sharded(FOUR, sequence("ring", "zigzag", shards_per_step=1)),
+        Sharded(FOUR, sequence("ring", "zigzag", shards_per_step=2), "warmup"),
+        Sharded(NODES, TWO_LEVELS, form="explicit", blocks=8),
     ],
 }
 
@@ -80,7 +80,7 @@ def process_count(group):
 def draw(sharded, implementation):
     """Packed rows, one for each batch shard: XLA fuses the slices of a single row."""
     configuration, batch = comparison.CONFIGURATIONS[implementation], sharded.mesh.get("batch", 1)
-    length = BLOCKS * configuration.block_size
+    length = sharded.blocks * configuration.block_size
     rows = [[7 + row, length - 20 - row, 1, 12] for row in range(batch)]
     case = cases.draw(configuration, batch, length, segment_ids=cases.documents(*rows))
     return case.replace(

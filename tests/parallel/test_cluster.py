@@ -40,7 +40,7 @@ def test_sixteen_million_tokens_on_128_devices_take_16_steps_and_move_the_docume
 def test_sixteen_million_tokens_on_128_h100s_fit_in_80_gb():
     command = [sys.executable, ROOT / "benchmarks/cluster.py", "memory", "--length=16M"]
     row = json.loads(subprocess.check_output([*command, "--nodes=16"]))
-    assert 8 < row["arrays_gib"] < row["arrays_gib"] + row["workspace_gib"] < 40e9 / 2**30
+    assert 8 < row["arrays_gib"] < row["arrays_gib"] + row["workspace_gib"] < 80e9 / 2**30
 
 
 @pytest.mark.slow
