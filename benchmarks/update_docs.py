@@ -9,7 +9,8 @@ table of README.md and docs/*.md that follows a line such as
     <!-- figures: ms dense_ms speedup | m3-8K headline m3-128K@mma_sync -->
 
 Before the bar come the columns, or `stages` for a profile, or `machine` for a sentence that names
-it. After the bar come cases and groups; those that were never timed are left out.
+it. After the bar come cases and groups; those that were never timed are left out. A case may
+name a build (`@mma_sync`, `@mma_sync-99KiB`, `@xla`) or a peer (`@vllm`).
 """
 
 import argparse
@@ -22,7 +23,7 @@ from typing import Any
 from jax_msa.cli import cases
 
 Row = dict[str, Any]
-Figures = dict[str, Row]  # by case, with "@mma_sync" or "@xla" for a build, or "@vllm" for a peer
+Figures = dict[str, Row]  # by case, with any "@build" or "@peer"
 
 ROOT = Path(__file__).resolve().parent.parent
 _TABLE = re.compile(
@@ -78,8 +79,9 @@ def read_figures(paths: Iterable[Path]) -> Figures:
 def _name(row: Row) -> str:
     if "peer" in row:
         return f"{row['case']}@{row['peer']}"
-    if row["build"].endswith("mma_sync"):
-        return f"{row['case']}@mma_sync"
+    _, *options = row["build"].replace(" ", "").split(",")  # as in "sm_90a, mma_sync, 99 KiB"
+    if unusual := [option for option in options if option != "wgmma"]:
+        return f"{row['case']}@{'-'.join(unusual)}"
     is_unusual = row["build"] == "jnp" and "xla" not in row["variant"]
     return f"{row['case']}@xla" if is_unusual else row["case"]
 

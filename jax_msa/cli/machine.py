@@ -5,18 +5,15 @@ from importlib import metadata
 
 import jax
 
+import jax_msa
 from jax_msa.cuda import support
 from jax_msa.cuda.runtime import cache
 
 
 def versions() -> dict[str, str]:
     """The versions that a bug report or a benchmark's result should carry."""
-    try:
-        own = metadata.version("jax_msa")
-    except metadata.PackageNotFoundError:
-        own = "not installed"
     return {
-        "jax_msa": own,
+        "jax_msa": jax_msa.__version__,
         "python": platform.python_version(),
         "jax": jax.__version__,
         "jaxlib": metadata.version("jaxlib"),

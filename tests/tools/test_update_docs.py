@@ -34,7 +34,8 @@ def test_the_docs_show_the_stored_figures():
 def test_a_case_s_latest_time_counts(root):
     failed = json.dumps({"case": "m3-32K", "failures": {"case": "no memory"}}) + "\n"
     lines = line("m3-128K", 20.04) + line("m3-128K", 130, build="sm_90a, mma_sync") + failed
-    lines += line("m3-128K", 7, peer="vllm")
+    lines += line("m3-128K", 7, peer="vllm") + line("m3-128K", 300, build="sm_90a, wgmma, 99 KiB")
+    lines += line("m3-128K", 400, build="sm_90a, mma_sync, 99 KiB")
     (root / "new.jsonl").write_text(lines + "\n", "utf-8-sig", newline="\r\n")
     for results in ([root / "new.jsonl"], []):
         update_docs.update(root, results)
