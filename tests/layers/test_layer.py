@@ -223,7 +223,9 @@ def test_dtypes_follow_flax(dtype, param_dtype, result):
     assert_close(out[0], reference_layer(layer, X[0], sparse=False)[0], 0.03)
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    "axis_type", [pytest.param(AxisType.Auto, marks=pytest.mark.slow), AxisType.Explicit]
+)
 def test_a_layer_with_sharded_parameters_attends_recalls_and_decodes(axis_type):
     def sharded(*spec):
         return nnx.with_partitioning(nnx.initializers.normal(0.2), spec)

@@ -127,7 +127,9 @@ def test_no_step_converts_the_fp8_index_keys_whole():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("implementation", ["cuda", "xla"])
-def test_a_scan_neither_copies_nor_converts_the_cache_on_a_gpu(implementation):
+def test_a_scan_neither_copies_nor_converts_the_cache_on_a_gpu(implementation, pytestconfig):
+    if implementation == "xla" and pytestconfig.getoption("--compile-kernels"):
+        pytest.skip("it has no kernels")
     assert workspace(implementation, **FP8) < 1 / 4
 
 

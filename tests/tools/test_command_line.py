@@ -50,6 +50,7 @@ def python(*arguments, cache_folder):
     return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_a_compiled_cache_serves_other_lengths_without_the_compiler(tmp_path):
     before = python("-c", WITHOUT_COMPILER, cache_folder=tmp_path)
@@ -70,7 +71,8 @@ def test_quotes_in_the_temporary_folders_name_stay_text(monkeypatch, tmp_path):
     arguments = "-m", "jax_msa", "compile", "--operations", "select_blocks"
     result = python(*arguments, cache_folder=folder)
     assert result.returncode == 0, result.stderr
-    assert len(list(folder.glob("select-*.cubin"))) == 1
+    kernels = {path.name.partition("-")[0] for path in folder.glob("*.cubin")}
+    assert kernels == {"select", "merge_lists"}
 
 
 @needs_compiler
@@ -104,7 +106,7 @@ def test_compile_only_covers_what_the_command_runs(monkeypatch, arguments, opera
     [
         ("", [], "JAX_MSA_ARCH names no target"),
         ("sm_80", [], "use one of sm_90a"),
-        ("sm_90a", ["--head-size", "96"], "need 64 or 128"),
+        ("sm_90a", ["--head-size", "96"], "need 64, 128 or 256"),
         ("sm_90a", ["--kv-heads", "3"], "divide"),
         ("sm_90a", ["--index-heads", "0"], "index_query"),
     ],
