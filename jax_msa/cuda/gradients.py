@@ -47,7 +47,7 @@ class _BranchGradient:
 
         A NaN among the scores shows in `lse`, and must show in the integer sums' bounds too.
         """
-        self._spoilt = sum(jnp.isnan(each).any((1, 2)) for each in lse) > 0
+        self._has_nan = sum(jnp.isnan(each).any((1, 2)) for each in lse) > 0
         self.branch, self.scale, self.deterministic = branch, scale, deterministic
         self.dscore_scale = jnp.ones(len(branch.query), jnp.float32)
         if branch.query.dtype == jnp.float16:
@@ -59,7 +59,7 @@ class _BranchGradient:
         self.add_key_sum(scale / self.dscore_scale, bounds)
 
     def add_key_sum(self, factor: jax.Array, row_bounds: jax.Array) -> None:
-        bound = jnp.where(self._spoilt, jnp.nan, row_bounds.sum((1, 2)))
+        bound = jnp.where(self._has_nan, jnp.nan, row_bounds.sum((1, 2)))
         shape = self.branch.key.shape
         self.key_sums.append(scaling.KeySum(shape, factor, bound if self.deterministic else None))
         self.accumulator_scales = jnp.stack(

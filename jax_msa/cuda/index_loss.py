@@ -93,7 +93,6 @@ def loss_terms(
     zeros = jnp.zeros((3, plan.rounds, plan.round_spans, plan.span_length), jnp.float32)
     sums = edges.fold(run, zeros, query, key, lse, index_query, index_key)
     cross, mass, index_lse = map(plan.by_token, sums)
-    total = (
-        probability_scale * query.shape[2] // plan.index_heads
-    )  # Of the kernels' teacher, a lifted sum.
+    # The kernels' teacher is scaled, and is a sum over heads where the loss wants a mean.
+    total = probability_scale * query.shape[2] // plan.index_heads
     return LossTerms((cross / LOG2_E - mass * math.log(total)) / total, mass / total, index_lse)

@@ -83,7 +83,7 @@ def attend_densely(
 ) -> tuple[jax.Array, jax.Array]:
     batch, queries, heads, _ = query.shape
     keys, tokens = key.shape[1], jnp.arange(0, queries, abi.TILE_ROWS, dtype=jnp.int32)
-    start, last = lax.optimization_barrier(  # Too large for XLA to fold.
+    start, last = lax.optimization_barrier(  # Stops XLA from constant-folding these arrays.
         (jnp.clip(visibility.start, 0, keys), jnp.clip(visibility.position, -1, keys - 1))
     )
 

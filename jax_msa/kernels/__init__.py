@@ -1,1 +1,1 @@
-"""CuTeDSL sources of the kernels; see docs/design.md. All but `abi` need CuTeDSL."""
+"""CuTeDSL sources of the kernels; see docs/design.md. The host may import `abi` and `tiles`."""

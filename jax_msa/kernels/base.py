@@ -14,13 +14,13 @@ class DeviceKernel:
     shared_budget: int
     """The bytes of shared memory that a thread block may have, from which its tiles follow."""
     low_register: bool
-    """Set where the usual build spills registers."""
+    """Limits ptxas's reordering. Set in a second attempt, if the first spills registers."""
 
     @property
     def matrix(self) -> Matrix:
         if self.instruction == "wgmma":
             return Wgmma(self.dtype)
-        return MmaSync(self.dtype, keep_apart=self.low_register)
+        return MmaSync(self.dtype, fenced=self.low_register)
 
     @property
     def threads(self) -> int:

@@ -1,4 +1,4 @@
-"""How the main branch or the index branch is laid before the kernels."""
+"""The launches of the key-major kernels, for the main branch or the index branch."""
 
 import math
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ LOG2_E = math.log2(math.e)
 FORWARD_EDGES = 64
 """Enough edges for a window to pay for loading its keys. The output and the loss share a list."""
 BACKWARD_EDGES = 1024
-"""Enough to pay for writing out its gradients."""
+"""Enough edges for a window to pay for writing out its gradients."""
 _LEAST_BOX_ROWS = 4
 """Threads gather fewer rows than this faster than TMA does."""
 

@@ -18,7 +18,7 @@ from jax_msa.kernels.abi import ROWS
 ROUND_BYTES = 2 << 30
 """The size of a round's partial results, on a GPU with memory to spare."""
 MOST_ROUND_SPANS = 65535
-"""A grid's second axis ends there."""
+"""CUDA's limit for a grid's second axis."""
 CACHED_QUERY_BYTES = 16 << 20
 """A span's queries should stay in the L2 cache, since each is read once for each of its edges."""
 LEAST_CTA_STEPS = 4

@@ -31,7 +31,7 @@ def seen(array: jax.Array, visibility: Visibility) -> jax.Array:
 
 
 def _fit(bound: jax.Array, bits: int) -> jax.Array:
-    """The greatest power of two, within reason, that keeps `bound` under `2 ** bits`."""
+    """The greatest power of two, from 2^-120 to 2^120, that keeps `bound` under `2 ** bits`."""
     exponent = jnp.clip(bits - jnp.frexp(bound)[1], -120, 120).astype(jnp.int32)
     return jax.lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
 

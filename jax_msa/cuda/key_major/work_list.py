@@ -1,4 +1,4 @@
-"""Turns each query's blocks into each window of keys' queries.
+"""Inverts a selection: from the blocks of each query to the queries of each window of keys.
 
 An edge is stored as its packed range of keys, and a span's edges are sorted by the window of keys
 that serves them. `kernels.abi` declares the formats, and `plan` the sizes.
@@ -135,7 +135,7 @@ class WorkList:
         edge = lax.broadcasted_iota(jnp.int32, ranges.shape, 1)
         # One flat, stable sort of unsigned keys is what XLA hands to its radix sort.
         order = span * jnp.uint32(windows + 1) + window.astype(jnp.uint32)
-        if len(ranges) * (windows + 1) <= 2**16:  # Half the passes.
+        if len(ranges) * (windows + 1) <= 2**16:  # The radix sort then makes half the passes.
             order = order.astype(jnp.uint16)
         edges = lax.sort_key_val(order.ravel(), edge.ravel(), is_stable=True)[1].reshape(
             ranges.shape

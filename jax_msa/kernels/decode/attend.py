@@ -75,7 +75,7 @@ class Decode(DeviceKernel):
         first = document + block * self.block_size
         low = cutlass.max(first, 0)
         length = cutlass.min(first + (self.block_size - 1), last, keys - 1) - low + 1
-        logs = Registers(Float32, 2, -ptx.INFINITY)
+        lse = Registers(Float32, 2, -ptx.INFINITY)
         with when((block >= 0) & (length > 0)):
             filled = [barriers[Int32(index)] for index in range(len(tiles))]
             column = ptx.divide(head, heads_per_key)[0] * self.head_size
@@ -85,13 +85,13 @@ class Decode(DeviceKernel):
                     barrier.arrive(tile.size)
                     with when(ptx.lane() == 0):
                         source.copy_tile(tile, corner, barrier)
-            out = self._attend(operand, tiles, filled, length, scale, logs)
+            out = self._attend(operand, tiles, filled, length, scale, lse)
             for row, words, is_present in zip(rows, out, present, strict=True):
                 target = partials.row(row * slots + slot, self.head_size)
                 fragments.store_partial(target, words, is_present)
-        for row, log_total, is_present in zip(rows, logs, present, strict=True):
+        for row, row_lse, is_present in zip(rows, lse, present, strict=True):
             writes = is_present & ((ptx.lane() & 3) == 0)
-            (partial_lse + (row * slots + slot)).store([log_total], writes)
+            (partial_lse + (row * slots + slot)).store([row_lse], writes)
 
     def _attend(
         self,
@@ -100,9 +100,9 @@ class Decode(DeviceKernel):
         filled: list[Barrier],
         length: Int32,
         scale: Float32,
-        logs: Registers,
+        lse: Registers,
     ) -> list[list[Int32]]:
-        """The thread's two output rows over the first `length` keys. Their LSE goes to `logs`."""
+        """The thread's two output rows over the first `length` keys. Their LSE goes to `lse`."""
         (keys, values), matrix = tiles, self.matrix
         filled[0].wait()
         scores = matrix.start(queries, keys.T)
@@ -112,16 +112,16 @@ class Decode(DeviceKernel):
                 scores[index] = ptx.where(
                     fragments.own_column(index) < length, score, -ptx.INFINITY
                 )
-        powers, shifts = softmax.exponentiate(scores, scale)
-        totals, weights = softmax.row_sums(powers), ptx.pack(self.dtype, powers)
-        logs.assign(ptx.log2(total) - shift for total, shift in zip(totals, shifts, strict=True))
+        exponentials, shifts = softmax.exponentiate(scores, scale)
+        row_sums, weights = softmax.row_sums(exponentials), ptx.pack(self.dtype, exponentials)
+        lse.assign(ptx.log2(total) - shift for total, shift in zip(row_sums, shifts, strict=True))
 
         filled[1].wait()
         with when(length < self.block_size):
             _clear_rows(values, length)
         out = matrix.start(weights, values)
         matrix.finish(out)
-        inverses = [ptx.reciprocal(total) for total in totals]
+        inverses = [ptx.reciprocal(total) for total in row_sums]
         return [
             ptx.pack(self.dtype, [x * inverse for x in fragments.row_values(list(out), half)])
             for half, inverse in enumerate(inverses)

@@ -38,24 +38,26 @@ class DecodeCombine(DeviceKernel):
         row, part = ptx.divide(index, self.head_size // COMBINE_CHANNELS)
         present, channel = row < rows, part * COMBINE_CHANNELS
         sums = Registers(Float32, COMBINE_CHANNELS, 0.0)
-        peak, total = Variable(ptx.LEAST_FINITE, Float32), Variable(0.0, Float32)
+        maximum, total = Variable(ptx.LEAST_FINITE, Float32), Variable(0.0, Float32)
 
         for first in run_time_range(0, slots, BATCH):
             places = [
                 (row * slots + first + i, present & (first + i < slots)) for i in range(BATCH)
             ]
-            logs = [(partial_lse + i).load(Float32, wanted, -ptx.INFINITY) for i, wanted in places]
-            # Read without waiting to learn which slots were written, to save a trip to memory.
+            slot_lse = [
+                (partial_lse + i).load(Float32, wanted, -ptx.INFINITY) for i, wanted in places
+            ]
+            # Unwritten slots are read too: waiting for the LSE first would double the latency.
             loaded = [
                 (partials.row(i, self.head_size) + channel).load_vector(Int32, 4, wanted)
                 for i, wanted in places
             ]
-            higher = ptx.reduce(ptx.maximum, [peak.value, *logs])
-            decay, peak.value = ptx.exp2(peak.value - higher), higher
-            sums.assign(value * decay for value in sums)
-            total.value *= decay
-            for log_total, words in zip(logs, loaded, strict=True):
-                weight, written = ptx.exp2(log_total - higher), log_total != -ptx.INFINITY
+            higher = ptx.reduce(ptx.maximum, [maximum.value, *slot_lse])
+            correction, maximum.value = ptx.exp2(maximum.value - higher), higher
+            sums.assign(value * correction for value in sums)
+            total.value *= correction
+            for each_lse, words in zip(slot_lse, loaded, strict=True):
+                weight, written = ptx.exp2(each_lse - higher), each_lse != -ptx.INFINITY
                 values = ptx.unpack(self.dtype, [ptx.where(written, word, 0) for word in words])
                 sums.assign(
                     ptx.fma(x, weight, so_far) for x, so_far in zip(values, sums, strict=True)
@@ -65,5 +67,5 @@ class DecodeCombine(DeviceKernel):
         inverse = ptx.where(total.value != 0.0, ptx.reciprocal(total.value), 0.0)
         words = fragments.transpose_in_quad(ptx.pack(self.dtype, [x * inverse for x in sums]))
         (out.row(row, self.head_size) + channel).store(words, present)
-        natural = (peak.value + ptx.log2(total.value)) * math.log(2)
+        natural = (maximum.value + ptx.log2(total.value)) * math.log(2)
         (lse + row).store([natural], present & (part == 0))

@@ -72,12 +72,9 @@ def either(condition: Boolean, then: Callable[[], None], otherwise: Callable[[],
 @contextmanager
 def repeat_while(condition: Callable[[], Boolean]) -> Iterator[None]:
     """Runs the body for as long as `condition()` holds."""
-    loop = scf.WhileOp([], [])
-    with ir.InsertionPoint(loop.before.blocks.append()):
-        scf.ConditionOp(Boolean(condition()).ir_value(), [])
-    with ir.InsertionPoint(loop.after.blocks.append()):
+    with cutlass.while_generate([], lambda: Boolean(condition())):
         yield
-        scf.YieldOp([])
+        cutlass.yield_out([])
 
 
 def run_time_range(start: Int32 | int, stop: Int32 | int, step: Int32 | int = 1) -> Iterator[Int32]:

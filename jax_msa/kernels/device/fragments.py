@@ -3,7 +3,7 @@
 Warp `w` holds rows `16 w` to `16 w + 15`. A thread has two rows, eight apart, and in each run of
 eight columns two neighbouring ones: its value `i` lies in row `own_row(i // 2 % 2)` and column
 `own_column(i)`. Accumulators are laid out so for both matrix instructions, and so is a left operand
-in registers, with each pair of values packed in one word.
+in registers, with each pair of values packed in one word. A *quad* is the four lanes of one row.
 """
 
 from collections.abc import Sequence
@@ -39,12 +39,12 @@ def row_values(values: Sequence[Value], half: int) -> list[Value]:
 
 
 class Loader:
-    """Reads matrices from tiles. It works out the lane's addresses anew each time it is made."""
+    """Reads fragments from tiles. Make one for each use, so that its addresses are not hoisted."""
 
     def __init__(self) -> None:
         self._lane = ptx.fresh_lane()
 
-    def square(
+    def ldmatrix(
         self, tile: SmemTile, row: Int32 | int, step: Int32 | int, *, by_rows: bool
     ) -> list[Int32]:
         """16 stored rows by 32 bytes as four 8 x 8 matrices, transposed if the tile is.
@@ -64,8 +64,8 @@ class Loader:
     def step(self, tile: SmemTile, step: int) -> list[Int32]:
         """The thread's four words of one step of a left operand."""
         if tile.transposed:
-            return self.square(tile, 16 * step, ptx.warp(), by_rows=True)
-        return self.square(tile, 16 * ptx.warp(), step, by_rows=False)
+            return self.ldmatrix(tile, 16 * step, ptx.warp(), by_rows=True)
+        return self.ldmatrix(tile, 16 * ptx.warp(), step, by_rows=False)
 
 
 def load(tile: SmemTile) -> list[Int32]:
@@ -98,9 +98,10 @@ def store(tile: SmemTile, words: Sequence[Int32]) -> None:
 
 
 def store_partial(row: Global, words: Sequence[Int32], only_if: ptx.Boolean) -> None:
-    """Writes the thread's part of one row of a slot, 16 bytes at a time.
+    """Writes the thread's part of one row of a partial result, 16 bytes at a time.
 
-    Within each 64 bytes, the quad's 4 x 4 words are left transposed; `Combine` puts them back.
+    This needs no shuffles, but leaves the 4 x 4 words of each 64 bytes transposed. A reader either
+    wants the same fragments, or calls `transpose_in_quad`.
     """
     row += 8 * (ptx.lane() & 3)
     for first in range(0, len(words), 4):
@@ -109,8 +110,9 @@ def store_partial(row: Global, words: Sequence[Int32], only_if: ptx.Boolean) -> 
 
 def transpose_in_quad(words: Sequence[Int32]) -> list[Int32]:
     """Transposes the four words of each of a quad's four lanes."""
-    (a, b), (c, d) = ptx.trade(words[0], words[1], 1), ptx.trade(words[2], words[3], 1)
-    (a, c), (b, d) = ptx.trade(a, c, 2), ptx.trade(b, d, 2)
+    a, b = ptx.transpose_pair(words[0], words[1], 1)
+    c, d = ptx.transpose_pair(words[2], words[3], 1)
+    (a, c), (b, d) = ptx.transpose_pair(a, c, 2), ptx.transpose_pair(b, d, 2)
     return [a, b, c, d]
 
 
@@ -121,10 +123,11 @@ def store_row(row: Global, words: Sequence[Int32], only_if: ptx.Boolean) -> None
 
 
 def widen(left: Sequence[Value], right: Sequence[Value]) -> tuple[list[Value], Int32]:
-    """Trades a thread's two columns in each of two runs of eight for four neighbouring columns.
+    """Swaps a thread's two columns in each of two runs of eight for four neighbouring columns.
 
-    Returns them, with the place of the first among the sixteen.
+    That allows stores twice as wide. Returns them, and the first one's column among the sixteen.
     """
-    own, other = zip(*(ptx.trade(a, b, 1) for a, b in zip(left, right, strict=True)), strict=True)
+    pairs = [ptx.transpose_pair(a, b, 1) for a, b in zip(left, right, strict=True)]
+    own, other = zip(*pairs, strict=True)
     lane = ptx.fresh_lane()
     return [*own, *other], 8 * (lane & 1) + 2 * (lane & 2)

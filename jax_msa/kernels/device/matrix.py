@@ -97,12 +97,12 @@ class MmaSync:
     """The warp-wide instruction that Blackwell shares with Hopper, fed by `ldmatrix`."""
 
     dtype: str
-    keep_apart: bool
-    """Stops ptxas from weaving the code around a product into it, which takes registers."""
+    fenced: bool
+    """Stops ptxas from interleaving a product with the code around it, which takes registers."""
 
     def start(self, left: Left, right: SmemTile, into: Registers | None = None) -> Registers:
         columns, steps = _extents(right)
-        if self.keep_apart:
+        if self.fenced:
             scheduling_fence([])
         if into is None:
             into = Registers(Float32, columns // 2, 0.0)
@@ -118,13 +118,13 @@ class MmaSync:
                 a = list(left[4 * step : 4 * step + 4])
             for column in range(0, columns, 16):
                 if right.transposed:
-                    b = loader.square(right.T, column, step, by_rows=True)
+                    b = loader.ldmatrix(right.T, column, step, by_rows=True)
                 else:
-                    b = loader.square(right.T, 16 * step, column // 16, by_rows=False)
+                    b = loader.ldmatrix(right.T, 16 * step, column // 16, by_rows=False)
                 for half in range(min(2, (columns - column) // 8)):
                     own = slice(column // 2 + 4 * half, column // 2 + 4 * half + 4)
                     sums[own] = asm(text, inputs=[*a, *b[2 * half :][:2]], updated=sums[own])
-        if self.keep_apart:
+        if self.fenced:
             scheduling_fence([])
         into.assign(sums)
         return into

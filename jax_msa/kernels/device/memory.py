@@ -20,7 +20,7 @@ def _words(count: int) -> str:
 
 @dataclass(frozen=True)
 class Global:
-    """A place in an array in global memory. Adding to it moves by elements."""
+    """A pointer into an array in global memory. Adding to it moves by elements."""
 
     address: Int64
     itemsize: int
@@ -50,7 +50,7 @@ class Global:
     def store(
         self, words: Sequence[Numeric], only_if: Boolean | bool = True, *, streaming: bool = False
     ) -> None:
-        """Writes 32-bit words. Streamed ones are the first to leave the L2 cache."""
+        """Writes 32-bit words. With `streaming`, they are the first to leave the L2 cache."""
         instruction = f"st.global{'.cs' if streaming else ''}.{_words(len(words))}"
         self._write(instruction, words, only_if)
 
@@ -76,7 +76,7 @@ def store_shared(address: Int32, words: Sequence[Numeric]) -> None:
 
 def async_proxy_fence() -> None:
     """Orders this thread's accesses to shared memory before later ones by `wgmma` or TMA."""
-    asm("fence.proxy.async.shared::cta;")
+    cute.arch.fence_proxy("async.shared", space="cta")
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,8 @@ class SharedMemory:
 
     def __init__(self) -> None:
         self.size = 0
-        # A constant base folds into every address, where a computed one costs registers.
+        # A constant base folds into every address, where a computed one costs registers. The
+        # kernel traps if the base is not where it is assumed to be.
         with when(
             Int32(cute.arch.get_dyn_smem(cutlass.Int8, alignment=1024).toint()) != _RESERVED_BYTES
         ):

@@ -62,7 +62,7 @@ class Barrier:
         asm(text, inputs=[self.address, own_bytes])
 
     def track_thread_copies(self) -> None:
-        """Holds the phase open until this thread's own copies have landed."""
+        """Holds the phase open until this thread's `cp.async` copies are complete."""
         asm("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", inputs=[self.address])
 
 
@@ -93,14 +93,14 @@ class TensorMap:
     descriptor: Int64
     itemsize: int
 
-    def copy_tile(self, target: SmemTile, corner: Sequence[Int32], landed: Barrier) -> None:
+    def copy_tile(self, target: SmemTile, corner: Sequence[Int32], filled: Barrier) -> None:
         """Starts the copy of a box for each of the tile's panels. `corner` is outermost first."""
         text = (
             f"cp.async.bulk.tensor.{len(corner)}d.shared::cta.global"
             f".mbarrier::complete_tx::bytes [$0], [$1, {ptx.vector(3, len(corner))}], [$2];"
         )
         for panel, place in enumerate(self._boxes(target, corner)):
-            asm(text, inputs=[target.panel(panel).address, self.descriptor, landed.address, *place])
+            asm(text, inputs=[target.panel(panel).address, self.descriptor, filled.address, *place])
 
     def prefetch_tile(self, target: SmemTile, corner: Sequence[Int32]) -> None:
         """Brings what `copy_tile` would read as far as the L2 cache."""
@@ -116,14 +116,14 @@ class TensorMap:
         return [[column + panel * width, *reversed(outer)] for panel in range(target.panels)]
 
 
-def copy_contiguous(target: Int32, source: Global, size: Int32, landed: Barrier) -> None:
+def copy_contiguous(target: Int32, source: Global, size: Int32, filled: Barrier) -> None:
     """Has TMA copy `size` bytes, a multiple of 16, to shared memory as they are."""
     text = "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
-    asm(text, inputs=[target, source.address, size, landed.address])
+    asm(text, inputs=[target, source.address, size, filled.address])
 
 
 def copy_by_thread(target: Int32, source: Global, index: Int32, size: int, stride: int = 1) -> None:
-    """Starts the copy of `size` bytes of row `index` to shared memory; zeros if it is negative."""
+    """Starts a `cp.async` of `size` bytes of row `index`, or of zeros if that is negative."""
     address = source.row(cutlass.max(index, 0), stride).address
     text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
     asm(text, inputs=[target, address, ptx.where(index >= 0, Int32(size), 0)])
@@ -135,16 +135,16 @@ def finish_thread_copies() -> None:
 
 def named_barrier_sync(name: Int32 | int, warpgroups: int) -> None:
     """Waits at a named barrier, 1 to 15."""
-    asm(f"bar.sync $0, {warpgroups * ptx.WARPGROUP};", inputs=[Int32(name)])
+    cute.arch.barrier(barrier_id=name, number_of_threads=warpgroups * ptx.WARPGROUP)
 
 
 def named_barrier_arrive(name: Int32 | int, warpgroups: int) -> None:
     """Arrives at a named barrier without waiting."""
-    asm(f"bar.arrive $0, {warpgroups * ptx.WARPGROUP};", inputs=[Int32(name)])
+    cute.arch.barrier_arrive(barrier_id=name, number_of_threads=warpgroups * ptx.WARPGROUP)
 
 
 class Turns:
-    """Has two consumers start their products in turn, so that one's run while the other reckons."""
+    """Ping-pong scheduling: one consumer's products run while the other does its softmax."""
 
     def __init__(self, consumer: Int32):
         self._consumer = consumer
@@ -158,7 +158,7 @@ class Turns:
         self._pass_on()
 
     def close(self) -> None:
-        """Takes the turn that is left over."""
+        """Consumes the last arrival, so that no barrier is left half complete at exit."""
         with when(self._consumer == 0):
             named_barrier_sync(1, 2)
 
@@ -173,9 +173,10 @@ def specialize(
     consumer_registers: int,
     ctas_per_sm: int = 1,
 ) -> None:
-    """Ends the set-up. Warpgroup 0 then produces, and the others consume, each given its number.
+    """Publishes the mbarriers, then runs `produce` in warpgroup 0 and `consume` in the others.
 
-    The producer keeps the registers that the consumers leave. Two lone warpgroups need no trade.
+    Each consumer is given its number. If consumers need more registers than they were launched
+    with, `setmaxnreg` takes those from the producer.
     """
     cute.arch.mbarrier_init_fence()
     async_proxy_fence()

@@ -1,6 +1,7 @@
 """Single instructions: arithmetic, conversions, and exchanges within a warp."""
 
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Numeric, Uint32, cute
@@ -68,7 +69,7 @@ def divide(value: Int32, divisor: Int32 | int) -> tuple[Int32, Int32]:
 
 
 def maximum(a: Float32, b: Float32 | float) -> Float32:
-    """The greater operand; a NaN loses."""
+    """The greater operand; if one is NaN, the other."""
     return compute("max.f32", Float32, a, Float32(b))
 
 
@@ -77,7 +78,7 @@ def add(a: Float32, b: Float32) -> Float32:
 
 
 def fma(a: Float32, b: Float32, c: Float32) -> Float32:
-    return compute("fma.rn.f32", Float32, a, b, c)
+    return cute.math.fma(a, b, c)
 
 
 def exp2(value: Float32) -> Float32:
@@ -118,10 +119,10 @@ def reduce(operation: Callable[[Numeric, Numeric], Numeric], values: Sequence[Nu
 
 
 def scheduling_fence(values: Sequence[Numeric]) -> list[Numeric]:
-    """Computes the values here, so that a later wait for the tensor cores is not moved above them.
+    """Stops ptxas from moving instructions across this point. `values` are computed before it.
 
-    ptxas schedules freely across branches but not across loops, so this ends in one that never
-    repeats.
+    ptxas schedules freely across branches but not across loops, so the fence is a loop that never
+    repeats, on a condition that ptxas cannot know.
     """
     values = asm("", updated=values)
     asm(
@@ -140,7 +141,7 @@ def lane() -> Int32:
 
 
 def fresh_lane() -> Int32:
-    """`lane()`, read anew, so that what follows from it is not kept in registers across a loop."""
+    """`lane()`, read anew, so that addresses derived from it are not hoisted out of a loop."""
     return asm("mov.u32 $0, %laneid;", [Int32])[0]
 
 
@@ -175,15 +176,15 @@ def leading_lanes(condition: Boolean) -> Int32:
 
 def trailing_zeros(bits: Int32) -> Int32:
     """32 if no bit is set."""
-    return compute("clz.b32", Int32, compute("brev.b32", Int32, bits))
+    return Int32(cute.arch.clz(cute.arch.brev(bits)))
 
 
 def count_bits(bits: Int32) -> Int32:
-    return compute("popc.b32", Int32, bits)
+    return cute.arch.popc(bits)
 
 
-def across_warp(operation: str, value: Int32) -> Int32:
-    """The warp's "min" or "max"."""
+def across_warp(operation: Literal["min", "max"], value: Int32) -> Int32:
+    """Reduces over the warp."""
     return asm(f"redux.sync.{operation}.s32 $0, $1, 0xffffffff;", [Int32], [value])[0]
 
 
@@ -194,7 +195,7 @@ def across_quad(operation: Callable[[Float32, Float32], Float32], value: Float32
     return value
 
 
-def trade(first: Numeric, second: Numeric, distance: int) -> tuple[Numeric, Numeric]:
+def transpose_pair(first: Numeric, second: Numeric, distance: int) -> tuple[Numeric, Numeric]:
     """Transposes 2 x 2 values: the lower lane gets both `first`s and the upper both `second`s."""
     upper = (lane() & distance) != 0
     received = exchange(where(upper, first, second), distance)

@@ -9,13 +9,13 @@ from jax_msa.kernels.device.flow import Registers
 def exponentiate(scores: Registers, scale: Float32) -> tuple[list[Float32], list[Float32]]:
     """For a matrix of rows by keys: `2 ** (scale * scores + shift)`, and each row's shift.
 
-    The shift makes a row's greatest power 1. `scale` is positive.
+    The shift makes a row's greatest result 1. `scale` is positive.
     """
-    shifts = [peak * -scale for peak in _row_peaks(scores)]
-    return _powers(scores, scale, shifts), shifts
+    shifts = [maximum * -scale for maximum in _row_maxima(scores)]
+    return _exponentials(scores, scale, shifts), shifts
 
 
-def _row_peaks(scores: Registers) -> list[Float32]:
+def _row_maxima(scores: Registers) -> list[Float32]:
     values = list(scores)
     return [
         ptx.across_quad(ptx.maximum, ptx.reduce(ptx.maximum, fragments.row_values(values, half)))
@@ -23,7 +23,7 @@ def _row_peaks(scores: Registers) -> list[Float32]:
     ]
 
 
-def _powers(scores: Registers, scale: Float32, shifts: list[Float32]) -> list[Float32]:
+def _exponentials(scores: Registers, scale: Float32, shifts: list[Float32]) -> list[Float32]:
     return [
         ptx.exp2(ptx.fma(score, scale, shifts[fragments.half_of(index)]))
         for index, score in enumerate(scores)

@@ -54,9 +54,9 @@ class Forward(StreamingKernel):
             if early:
                 targets = step.partial_rows()
                 step.release()
-            powers, shifts = softmax.exponentiate(scores, scale)
-            totals = softmax.row_sums(powers)
-            out = matrix.start(ptx.pack(self.dtype, powers), values)
+            weights, shifts = softmax.exponentiate(scores, scale)
+            row_sums = softmax.row_sums(weights)
+            out = matrix.start(ptx.pack(self.dtype, weights), values)
             if not early:
                 targets = step.partial_rows()
             matrix.finish(out)
@@ -64,11 +64,11 @@ class Forward(StreamingKernel):
                 step.release()
 
             for half, target in enumerate(targets):
-                inverse = ptx.reciprocal(totals[half])
-                mean = [value * inverse for value in fragments.row_values(list(out), half)]
+                inverse = ptx.reciprocal(row_sums[half])
+                normalised = [value * inverse for value in fragments.row_values(list(out), half)]
                 row, used = first_row + target, target >= 0
                 fragments.store_partial(
-                    partials.row(row, self.head_size), ptx.pack(self.dtype, mean), used
+                    partials.row(row, self.head_size), ptx.pack(self.dtype, normalised), used
                 )
-                lse = ptx.log2(totals[half]) - shifts[half]
+                lse = ptx.log2(row_sums[half]) - shifts[half]
                 (partial_lse + row).store([lse], used & ((ptx.lane() & 3) == 0))

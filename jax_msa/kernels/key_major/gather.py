@@ -35,7 +35,7 @@ class Run:
 
 
 class _Row:
-    """One of the two rows of a step that a lane looks after."""
+    """One of the two rows of a step that a lane gathers."""
 
     def __init__(self, index: Int32, run: Run, group: int, work: DeviceWorkList, span: Span):
         place, self.head = ptx.divide(index, group)
@@ -107,7 +107,7 @@ def _store_metadata(stream: Stream, step: Step, rows: list[_Row]) -> None:
 def _boxes(
     stream: Stream, step: Step, rows: list[_Row]
 ) -> Iterator[tuple[TensorMap, SmemTile, list[Int32]]]:
-    """Each edge's source, target and corner, in the lane that looks after its first row."""
+    """Each edge's source, target and corner, in the lane that has its first row."""
     for row in rows:
         with when((row.head == 0) & row.fits):
             for source, tile in zip(stream.sources.rows, step.rows, strict=True):

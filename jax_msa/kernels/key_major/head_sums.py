@@ -1,6 +1,6 @@
 """Turns attention probabilities into the teacher, by summing them over each edge's query heads."""
 
-from cutlass import Boolean, Float32, Int32
+from cutlass import Boolean, Float32, Int32, cute
 
 from jax_msa.kernels.abi import PANEL_BYTES, ROWS
 from jax_msa.kernels.device import fragments, ptx
@@ -50,11 +50,10 @@ class HeadSums:
         """Writes the sums for 64 of the keys. `teacher` is the span's part of the array."""
         kernel = self._kernel
         words = ptx.pack(kernel.dtype, list(sums)) if kernel.group > 1 else list(sums)
-        text = "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;"
-        transposed = [ptx.asm(text, [Int32], [word]) for word in words]
+        transposed = [Int32(cute.arch.movmatrix_trans(word)) for word in words]
         for index in range(0, len(words), 2):
             edge = 4 * index + (ptx.lane() >> 2)
-            keys, column = fragments.widen(transposed[index], transposed[index + 1])
+            keys, column = fragments.widen([transposed[index]], [transposed[index + 1]])
             row = teacher.row(step.cursor + edge, kernel.block_size)
             row += ROWS * band + 16 * ptx.warp() + column
             row.store(keys, (edge < step.edges) & only_if)

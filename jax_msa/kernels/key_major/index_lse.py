@@ -48,7 +48,9 @@ class IndexLse(StreamingKernel):
             with when(step.masked):
                 step.mask(scores, -ptx.INFINITY)
             step.release()
-            powers, shifts = softmax.exponentiate(scores, scale)
-            for total, shift, target in zip(softmax.row_sums(powers), shifts, targets, strict=True):
+            weights, shifts = softmax.exponentiate(scores, scale)
+            for total, shift, target in zip(
+                softmax.row_sums(weights), shifts, targets, strict=True
+            ):
                 writes = (target >= 0) & ((ptx.lane() & 3) == 0)
                 (partial_lse + (first_row + target)).store([ptx.log2(total) - shift], writes)

@@ -43,7 +43,7 @@ class Span:
         return _uniform(bounds, 1)[0], _uniform(bounds + 1, 1)[0]
 
     def read(self, array: Global, place: Int32, only_if: Boolean) -> Int32:
-        """An entry of the span's part of one of the lists, or -1."""
+        """An entry of the span's part of one of the lists, or -1 where `only_if` is false."""
         return (array + self._list_offset + place).load(Int32, only_if, NO_RANGE)
 
     def first_row(self, token: Int32, group: int) -> Int32:

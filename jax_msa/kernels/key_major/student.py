@@ -59,8 +59,8 @@ class Student(StreamingKernel):
             with when(step.masked):
                 step.mask(scores, -ptx.INFINITY)
             step.release()
-            powers, shifts = softmax.exponentiate(scores, scale)
-            for half, total in enumerate(softmax.row_sums(powers)):
+            weights, shifts = softmax.exponentiate(scores, scale)
+            for half, total in enumerate(softmax.row_sums(weights)):
                 sums = [crosses[half], masses[half], ptx.log2(total) - shifts[half], Float32(0)]
                 writes = (targets[half] >= 0) & ((ptx.lane() & 3) == 0)
                 terms.row(first_row + targets[half], 4).store(sums, writes)

@@ -55,11 +55,11 @@ class Consumer:
         if self._query_ring:
             self._release(stage)
 
-        for row, (values, log_total) in zip(self._rows(), softmax.results(), strict=True):
+        for row, (values, row_lse) in zip(self._rows(), softmax.results(), strict=True):
             token, head = ptx.divide(row, self._group)
             target = out.row(header.first_row + token * token_rows + head, self._head_size)
             fragments.store_row(target, ptx.pack(self._kernel.dtype, values), token < header.tokens)
-            (lse + row).store([log_total * math.log(2)], (ptx.lane() & 3) == 0)
+            (lse + row).store([row_lse * math.log(2)], (ptx.lane() & 3) == 0)
 
     def close(self) -> None:
         self._turns.close()
@@ -71,13 +71,13 @@ class Consumer:
     def _add_partials(self, softmax: OnlineSoftmax) -> None:
         """Folds in one slot of the key-major kernel's results."""
         stage = self._ring.receive(self._uses)
-        logs = [load_shared(stage.metadata + 4 * row, Float32)[0] for row in self._rows()]
-        for half, (row, log_total) in enumerate(zip(self._rows(), logs, strict=True)):
-            with when(log_total != -ptx.INFINITY):
+        partial_lse = [load_shared(stage.metadata + 4 * row, Float32)[0] for row in self._rows()]
+        for half, (row, lse) in enumerate(zip(self._rows(), partial_lse, strict=True)):
+            with when(lse != -ptx.INFINITY):
                 own = stage.buffer.address + row * (2 * self._head_size) + 16 * (ptx.lane() & 3)
                 offsets = range(0, 2 * self._head_size, 64)
                 words = [word for offset in offsets for word in load_shared(own + offset, Int32, 4)]
-                softmax.add_mean(half, ptx.unpack(self._kernel.dtype, words), log_total)
+                softmax.add_partial(half, ptx.unpack(self._kernel.dtype, words), lse)
         self._release(stage, read_by_threads=True)
 
     def _add_window(self, softmax: OnlineSoftmax, queries: Left) -> None:
@@ -85,11 +85,11 @@ class Consumer:
         matrix, keys = self._kernel.matrix, self._ring.receive(self._uses)
         with self._turns.turn():
             scores = matrix.start(queries, keys.buffer.band(0, self._window).T)
-        weights = ptx.pack(self._kernel.dtype, self._weigh(softmax, scores, keys, pending=0))
+        weights = ptx.pack(self._kernel.dtype, self._softmax_step(softmax, scores, keys, pending=0))
         softmax.rescale()
         values = self._ring.receive(self._uses)
-        matrix.start(weights, values.buffer.band(0, self._window), into=softmax.sums)
-        matrix.finish(softmax.sums)
+        matrix.start(weights, values.buffer.band(0, self._window), into=softmax.accumulator)
+        matrix.finish(softmax.accumulator)
         self._release(values)
 
     def _add_windows(self, softmax: OnlineSoftmax, queries: Left, windows: Int32) -> None:
@@ -100,26 +100,30 @@ class Consumer:
         keys = ring.receive(self._uses)
         with self._turns.turn():
             scores = matrix.start(queries, keys.buffer.band(0, self._window).T)
-        weights.assign(ptx.pack(dtype, self._weigh(softmax, scores, keys, pending=0)))
+        weights.assign(ptx.pack(dtype, self._softmax_step(softmax, scores, keys, pending=0)))
         softmax.rescale()
 
         for _ in run_time_range(1, windows):
             values, keys = ring.receive(self._uses), ring.receive(self._uses)
             with self._turns.turn():
                 scores = matrix.start(queries, keys.buffer.band(0, self._window).T)
-                matrix.start(list(weights), values.buffer.band(0, self._window), into=softmax.sums)
-            powers = ptx.scheduling_fence(self._weigh(softmax, scores, keys, pending=1))
-            matrix.finish(softmax.sums)
+                matrix.start(
+                    list(weights), values.buffer.band(0, self._window), into=softmax.accumulator
+                )
+            next_weights = ptx.scheduling_fence(
+                self._softmax_step(softmax, scores, keys, pending=1)
+            )
+            matrix.finish(softmax.accumulator)
             self._release(values)
             softmax.rescale()
-            weights.assign(ptx.pack(dtype, powers))
+            weights.assign(ptx.pack(dtype, next_weights))
 
         values = ring.receive(self._uses)
-        matrix.start(list(weights), values.buffer.band(0, self._window), into=softmax.sums)
-        matrix.finish(softmax.sums)
+        matrix.start(list(weights), values.buffer.band(0, self._window), into=softmax.accumulator)
+        matrix.finish(softmax.accumulator)
         self._release(values)
 
-    def _weigh(
+    def _softmax_step(
         self, softmax: OnlineSoftmax, scores: Registers, keys: Stage, *, pending: int
     ) -> list[Float32]:
         """Waits for a window's scores, releases its keys, and returns its weights."""
@@ -137,7 +141,7 @@ class Consumer:
                 first, length = bounds[fragments.half_of(index)]
                 inside = Uint32(fragments.own_column(index) - first) < Uint32(length)
                 scores[index] = ptx.where(inside, score, -ptx.INFINITY)
-        return softmax.weigh(scores, [each.length > 0 for each in bounds])
+        return softmax.update(scores, [each.length > 0 for each in bounds])
 
     def _release(self, stage: Stage, *, read_by_threads: bool = False) -> None:
         if read_by_threads or self._kernel.instruction != "wgmma":

@@ -88,7 +88,7 @@ class QueryMajor(DeviceKernel):
             producer = Producer(rings, operands, selection, **self._sizes)
             for item in _own_items(items):
                 tile, part = ptx.divide(item, operands.parts)
-                producer.post_tile(first_tile + tile, part)
+                producer.load_tile(first_tile + tile, part)
 
     def _consume(
         self,

@@ -44,7 +44,7 @@ class Selection:
 
 
 class _Row(NamedTuple):
-    """One of the four rows of a tile that a lane looks after."""
+    """One of the four rows of a tile whose metadata a lane writes."""
 
     number: Int32
     token: Int32
@@ -70,8 +70,8 @@ class Producer:
         self._uses = Variable(0)
         self._query_uses = Variable(0) if self._query_ring else self._uses
 
-    def post_tile(self, number: Int32, part: Int32) -> None:
-        """Posts every stage of one tile, for one of the KV heads of its index head."""
+    def load_tile(self, number: Int32, part: Int32) -> None:
+        """Fills every stage of one tile, for one of the KV heads of its index head."""
         operands = self._operands
         record = operands.tiles.row(number, len(TileRecord._fields))
         tile = TileRecord(*record.load_vector(Int32, 4), *(record + 4).load_vector(Int32, 4))
@@ -82,14 +82,14 @@ class Producer:
             for first in range(0, TILE_ROWS, ptx.WARP)
         ]
         first_row = (first_token * operands.heads + head) * self._group
-        self._post_queries(tile, head, TileHeader(tile.slots, tile.windows, tile.tokens, first_row))
+        self._load_queries(tile, head, TileHeader(tile.slots, tile.windows, tile.tokens, first_row))
         if self._selection is not None:
-            self._post_partials(self._selection, tile, number, part, rows)
+            self._load_partials(self._selection, tile, number, part, rows)
 
         column = ptx.divide(head, operands.heads_per_key)[0] * self._head_size
         for index in run_time_range(0, tile.windows):
             first, wanted = self._find_window(tile, number, index, rows)
-            self._post_window(tile, column, first, rows, wanted)
+            self._load_window(tile, column, first, rows, wanted)
 
     def _describe_row(self, number: Int32, first_token: Int32, tokens: Int32) -> _Row:
         token, _ = ptx.divide(number, self._group)
@@ -99,7 +99,7 @@ class Producer:
         )
         return _Row(number, token, start, last)
 
-    def _post_queries(self, tile: TileRecord[Int32], head: Int32, header: TileHeader) -> None:
+    def _load_queries(self, tile: TileRecord[Int32], head: Int32, header: TileHeader) -> None:
         stage = (self._query_ring or self._ring).acquire(self._query_uses)
         with when(ptx.lane() == 0):
             corner = [tile.batch, tile.token, head * self._group, Int32(0)]
@@ -107,7 +107,7 @@ class Producer:
             store_shared(stage.metadata, header)
         stage.filled.arrive_each((TILE_ROWS - TILE_ROWS % self._group) * 2 * self._head_size)
 
-    def _post_partials(
+    def _load_partials(
         self,
         selection: Selection,
         tile: TileRecord[Int32],
@@ -150,7 +150,7 @@ class Producer:
         bits = [(mask >> (row.token & 31)) & 1 for mask, row in zip(masks, rows, strict=True)]
         return entry.load(Int32), [bit != 0 for bit in bits]
 
-    def _post_window(
+    def _load_window(
         self,
         tile: TileRecord[Int32],
         column: Int32,

@@ -1,6 +1,6 @@
 """The ring of shared-memory stages through which everything reaches the consumers.
 
-For each tile the producer posts, in this order:
+For each tile the producer fills these stages, in order:
 
 | stage | its buffer | its metadata |
 |---|---|---|
@@ -89,7 +89,7 @@ class Ring:
 
 
 class Rings(NamedTuple):
-    """The kernel's tiles."""
+    """All of the kernel's shared memory."""
 
     main: Ring
     resident_queries: Ring | None

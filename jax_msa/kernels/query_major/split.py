@@ -17,7 +17,7 @@ from jax_msa.kernels.device.flow import Variable, repeat_while, run_time_range, 
 from jax_msa.kernels.device.memory import Global, SharedMemory
 
 EXHAUSTED = 2**31 - 1
-"""The first key of a list with no more blocks."""
+"""Sentinel for `first_key`: the list has no more blocks."""
 
 
 class _TokenList:
@@ -147,14 +147,14 @@ class Split(DeviceKernel):
         with repeat_while(find_next):
             selected = [each.first_key.value == first.value for each in lists]
             masks = [ptx.ballot(each) for each in selected]
-            takers = sum(ptx.count_bits(mask) for mask in masks)
-            is_shared = takers >= least_tokens
+            votes = sum(ptx.count_bits(mask) for mask in masks)
+            is_shared = votes >= least_tokens
             entry = entries + windows.value * abi.shared_window_words(self.group)
             for index, word in enumerate([first.value, *masks]):
                 (entry + index).store([word], is_shared & (ptx.lane() == 0))
             windows.value += Int32(is_shared)
             for each, target, own in zip(lists, ranges, selected, strict=True):
-                keeps = own & (takers < least_tokens)
+                keeps = own & (votes < least_tokens)
                 packed = abi.pack_range(*each.visible(first.value))
                 (target + each.kept.value * span_length).store([packed], keeps)
                 each.kept.value += Int32(keeps)
