@@ -78,8 +78,10 @@ def _tile(count: int, block_size: int, size: int, itemsize: int) -> tuple[int, i
         rows, width = 128, [128, 64, 32][crowding]
     elif wgmma:
         rows, width = [(256, 128), (128, 128), (128, 64)][crowding]
-    else:  # `mma.sync` needs registers for the keys too, and more still to widen FP8.
-        rows, width = 128, [128, 64, 32][2 if itemsize == 1 else crowding]
+    elif itemsize == 1:  # `mma.sync` needs registers for the keys too, and more to widen FP8.
+        rows, width = 128, 16 if size > 128 and crowding else 32
+    else:
+        rows, width = 128, [128, 64, 32][crowding]
     return rows, min(width, block_size)
 
 
