@@ -1,12 +1,16 @@
 """Describe this installation, and compare the kernels with the jnp implementation on this GPU.
 
+With JAX_MSA_MATRIX=tcgen05 it also compares selection with the default build's.
 Exits with 1 on a mismatch. Paste the output into a bug report.
 """
 
 import argparse
 import dataclasses
+import os
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +21,7 @@ from jax_msa.cli.compile import fill_cache
 from jax_msa.cli.inputs import Arrays
 from jax_msa.cli.programs import Program, SlicedOperands, compile_side_by_side, compiled
 from jax_msa.cli.shapes import Shape, add_shape_options, chosen_shape
+from jax_msa.cuda import support
 from jax_msa.cuda.runtime import cache, ffi
 
 _DECODED_TOKENS = 4
@@ -33,6 +38,10 @@ class Comparison(NamedTuple):
     def passed(self) -> bool:
         return self.error <= self.limit  # False for NaN
 
+    def __str__(self) -> str:
+        verdict = "ok" if self.passed else "MISMATCH"
+        return f"{self.name:15}error {self.error:.1e}, limit {self.limit:.1e}  {verdict}"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shape_options(parser)
@@ -43,6 +52,10 @@ def run(arguments: argparse.Namespace) -> int:
     shape = chosen_shape(arguments)
     if arguments.compile_only:
         fill_cache(programs(shape, "cuda"))
+        if support.target().tcgen05:
+            fill_cache(_selections(shape))
+            with _default_build():
+                fill_cache(_selections(shape))
         return 0
     for name, value in _facts():
         print(f"{name:16}{value}", flush=True)
@@ -51,7 +64,8 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     if ffi.launcher_obstacle:
         raise ValueError(ffi.launcher_obstacle)
-    return report(programs(shape, "cuda"))
+    status = report(programs(shape, "cuda"))
+    return status | report_builds(_selections(shape)) if support.target().tcgen05 else status
 
 
 def programs(shape: Shape, implementation: str) -> list[Program]:
@@ -79,24 +93,54 @@ def report(programs: list[Program]) -> int:
     print(f"\n{programs[0].shape}, {programs[0].length} tokens")
     for program in programs:
         for each in compare(program):
-            verdict = "ok" if each.passed else "MISMATCH"
-            figures = f"error {each.error:.1e}, limit {each.limit:.1e}"
-            print(f"{_label(program):28}{each.name:15}{figures}  {verdict}", flush=True)
+            print(f"{_label(program):28}{each}", flush=True)
             passed &= each.passed
     print("All results agree." if passed else "The kernels DISAGREE with the jnp implementation.")
     return int(not passed)
 
 
-def compare(program: Program) -> Iterator[Comparison]:
-    """Judges each result and gradient against the jnp implementation in float32."""
+def report_builds(selections: list[Program]) -> int:
+    """Compares the blocks that this build selects with the default build's, as `report` does."""
+    passed = True
+    for program in selections:
+        arguments = _inputs(program)
+        found = program.trace().lower().compile()(*arguments)[1]["block_indices"]
+        with _default_build():
+            expected = program.trace().lower().compile()(*arguments)[1]["block_indices"]
+        dtype = program.selection_dtype or program.shape.dtype
+        comparison = Comparison(dtype, float(np.mean(found != expected)), 0)
+        print(f"{'beside the default build':28}{comparison}", flush=True)
+        passed &= comparison.passed
+    print("Both builds select alike." if passed else "The builds select DIFFERENT blocks.")
+    return int(not passed)
+
+
+def _selections(shape: Shape) -> list[Program]:
+    exact = programs(shape, "cuda")[0]
+    return [exact, dataclasses.replace(exact, selection_dtype="float8_e4m3fn")]
+
+
+def _default_build() -> AbstractContextManager[object]:
+    return mock.patch.dict(os.environ, JAX_MSA_MATRIX="")
+
+
+def _inputs(program: Program) -> tuple[Arrays, Arrays, Arrays]:
     operands, cotangents = program.random_inputs()
-    # Whole numbers give exact scores, so both implementations must select the very same blocks.
+    # Whole numbers give exact scores, so all implementations must select the very same blocks.
     operands |= {name: jnp.round(x) for name, x in operands.items() if name.startswith("index")}
     lengths = _document_lengths(program.shape)
     given = {"segment_ids": inputs.segment_ids(lengths)}
-    positions = np.concatenate([np.arange(length) for length in lengths])
     if program.queries:
         given["query_offset"] = np.array([lengths[0] - program.queries], np.int32)
+    return operands, cotangents, given
+
+
+def compare(program: Program) -> Iterator[Comparison]:
+    """Judges each result and gradient against the jnp implementation in float32."""
+    operands, cotangents, given = _inputs(program)
+    lengths = _document_lengths(program.shape)
+    positions = np.concatenate([np.arange(length) for length in lengths])
+    if program.queries:
         positions = positions[lengths[0] - program.queries : lengths[0]]
     found = _by_name(*compiled(program)(operands, cotangents, given))
 

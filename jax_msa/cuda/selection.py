@@ -27,14 +27,17 @@ def top_blocks(
     size = max(size, PANEL_BYTES // itemsize)  # TMA widens the keys with zeros.
 
     rows, width = _tile(count, block_size, size, itemsize)
-    packed_heads = 1
+    packed_heads, options = 1, dict[str, int | str]()
     if queries * heads_per_key <= rows:  # One read of the keys can serve all their heads.
         packed_heads = heads_per_key
         rows = max(ROWS, 1 << (queries * heads_per_key - 1).bit_length())
+    elif support.target().tcgen05:
+        rows, width = _tcgen05_tile(count, block_size)
+        options["instruction"] = "tcgen05"
     ctas = batch * -(-queries // rows) * heads // packed_heads
     splits = _splits(ctas, rows, queries, keys, block_size)
 
-    options = {
+    options |= {
         "row_bytes": size * itemsize,
         "block_size": block_size,
         "count": count,
@@ -83,6 +86,11 @@ def _tile(count: int, block_size: int, size: int, itemsize: int) -> tuple[int, i
     else:
         rows, width = 128, [128, 64, 32][crowding]
     return rows, min(width, block_size)
+
+
+def _tcgen05_tile(count: int, block_size: int) -> tuple[int, int]:
+    """Queries are in shared memory, so only the lists compete with the products for registers."""
+    return 256, min(128 if count <= 16 else 64 if count <= 32 else 32, block_size)
 
 
 def _splits(ctas: int, rows: int, queries: int, keys: int, block_size: int) -> int:

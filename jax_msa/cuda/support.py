@@ -14,6 +14,14 @@ ARCHITECTURES = {
     "12.0": "sm_120a",
     "12.1": "sm_121a",
 }
+MATRIX_INSTRUCTIONS = {
+    "sm_90a": ("wgmma", "mma_sync"),
+    "sm_100a": ("mma_sync", "tcgen05"),
+    "sm_103a": ("mma_sync", "tcgen05"),
+    "sm_120a": ("mma_sync",),
+    "sm_121a": ("mma_sync",),
+}
+"""The default comes first."""
 LARGE_SHARED_KIB, SMALL_SHARED_KIB = 227, 99
 """A thread block's shared memory on the datacentre GPUs, and on compute capability 12."""
 HEAD_SIZES = {LARGE_SHARED_KIB: (64, 128, 256), SMALL_SHARED_KIB: (64, 128)}
@@ -31,11 +39,14 @@ class Target(NamedTuple):
     instruction: str
     shared_bytes: int
     """The budget from which each kernel's tiles follow."""
+    tcgen05: bool = False
+    """Whether selection scores many queries on tcgen05. All else stays on `instruction`."""
 
     def __str__(self) -> str:
         kib = self.shared_bytes // 1024
         budget = "" if kib == LARGE_SHARED_KIB else f", {kib} KiB"
-        return f"{self.architecture}, {self.instruction}{budget}"
+        selection = " and tcgen05" if self.tcgen05 else ""
+        return f"{self.architecture}, {self.instruction}{selection}{budget}"
 
 
 def nvidia_gpu() -> jax.Device | None:
@@ -60,8 +71,8 @@ def architecture() -> str | None:
 
 
 def matrix_instruction(architecture: str) -> str:
-    """The fastest that the target has, unless `JAX_MSA_MATRIX` asks for another."""
-    available = ("wgmma", "mma_sync") if architecture == "sm_90a" else ("mma_sync",)
+    """The target's default, unless `JAX_MSA_MATRIX` asks for another."""
+    available = MATRIX_INSTRUCTIONS[architecture]
     name = os.environ.get("JAX_MSA_MATRIX") or available[0]
     if name not in available:
         raise ValueError(f"JAX_MSA_MATRIX is {name!r}; {architecture} has {', '.join(available)}.")
@@ -84,7 +95,12 @@ def target() -> Target:
     """The build for this machine."""
     if (name := architecture()) is None:
         raise ValueError(f"The kernels cannot run: {machine_obstacle()}.")
-    return Target(name, matrix_instruction(name), 1024 * shared_kib(name))
+    instruction, kib = matrix_instruction(name), shared_kib(name)
+    if instruction != "tcgen05":
+        return Target(name, instruction, 1024 * kib)
+    if kib != LARGE_SHARED_KIB:
+        raise ValueError(f"JAX_MSA_MATRIX is 'tcgen05', which does not fit in {kib} KiB.")
+    return Target(name, "mma_sync", 1024 * kib, tcgen05=True)
 
 
 def scratch_bytes(most: int) -> int:

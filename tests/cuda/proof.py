@@ -81,9 +81,8 @@ def compile_to_ptx(shape):
         "block_size": shape.block_size,
         "rows": QUERIES,
         "width": shape.width,
+        "shared_budget": 227 * 1024,
     }
-    if "shared_budget" in Peaks.__dataclass_fields__:
-        options["shared_budget"] = 227 * 1024
     parameters = [
         ("queries", "pointer", shape.itemsize),
         ("keys", "tensor_map", shape.itemsize),

@@ -12,6 +12,7 @@ import pytest
 import jax_msa
 from jax_msa.cuda import support
 from jax_msa.cuda.runtime import cache, elf, ffi
+from jax_msa.cuda.runtime.kernel import Kernel
 from tests.support.configurations import BY_NAME, CONFIGURATIONS, M3, SMALL
 
 pytestmark = pytest.mark.skipif(cache.compiler_version() is None, reason="needs CuTeDSL")
@@ -148,7 +149,43 @@ def test_selection_compiles_at_the_longest_list_of_each_tile(
     compile_within_limits(architecture, configuration, select)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "configuration"),
+    [
+        ("sm_100a", M3),
+        pytest.param("sm_103a", HEAD256, marks=pytest.mark.slow),
+        *(pytest.param("sm_100a", each, marks=pytest.mark.long) for each in CONFIGURATIONS[2:]),
+    ],
+)
+def test_tcgen05_serves_the_selection_of_many_queries(
+    compile_within_limits, monkeypatch, architecture, configuration
+):
+    instructions, compiled = [], Kernel._compiled
+
+    def record(kernel, signature):
+        instructions.append((kernel.name, kernel.options.get("instruction")))
+        return compiled(kernel, signature)
+
+    def select(*operands):
+        index_query, index_key = operands[3:]
+        options = {"block_size": configuration.block_size, "implementation": "cuda"}
+        select = functools.partial(jax_msa.select_blocks, index_key=index_key, **options)
+        return [
+            *(select(index_query, top_k_blocks=count) for count in (17, 33, 64)),
+            select(index_query, selection_dtype=jnp.float8_e4m3fn),
+            select(index_query[:, -1:]),
+        ]
+
+    monkeypatch.setattr(Kernel, "_compiled", record)
+    monkeypatch.setenv("JAX_MSA_MATRIX", "tcgen05")
+    compile_within_limits(architecture, configuration, select)
+    assert instructions == [*4 * [("select", "tcgen05")], ("select", None), ("merge_lists", None)]
+
+
 def test_a_matrix_instruction_that_the_target_lacks_is_refused(monkeypatch):
     monkeypatch.setenv("JAX_MSA_MATRIX", "wgmma")
     with pytest.raises(ValueError, match="JAX_MSA_MATRIX is 'wgmma'; sm_100a has mma_sync"):
         support.matrix_instruction("sm_100a")
+    monkeypatch.setenv("JAX_MSA_MATRIX", "tcgen05")
+    with pytest.raises(ValueError, match="JAX_MSA_MATRIX is 'tcgen05'; sm_120a has mma_sync"):
+        support.matrix_instruction("sm_120a")

@@ -12,7 +12,7 @@ from tests.cuda.proof import Shape, verify
 pytestmark = pytest.mark.slow
 
 SMALLEST = Shape("bf16", channels=64, block_size=64, width=64)
-UNDECIDED = {"timeout", "unsupported", "memory_limit", "invalid_input"}
+REJECTED = {"not_wellsynced", "potential_race", "invalid_lifecycle", "equivalence_not_proven"}
 
 
 @pytest.mark.parametrize(
@@ -59,9 +59,7 @@ ARITHMETIC_FAULTS = {
 @pytest.mark.parametrize("name", [*ORDERING_FAULTS, *ARITHMETIC_FAULTS])
 def test_a_planted_fault_is_not_proved(name, monkeypatch, tmp_path):
     monkeypatch.setattr(*(ORDERING_FAULTS | ARITHMETIC_FAULTS)[name])
-    result = verify(SMALLEST, tmp_path, arithmetic=name in ARITHMETIC_FAULTS)["result"]
-    print(name, "gives", result)
-    assert result not in {"verified", "race_free"} | UNDECIDED
+    assert verify(SMALLEST, tmp_path, arithmetic=name in ARITHMETIC_FAULTS)["result"] in REJECTED
 
 
 def test_without_a_fault_the_same_shape_is_proved(tmp_path):

@@ -1,5 +1,6 @@
 """`python -m jax_msa check` and `compile`."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 
+import jax_msa
 from jax_msa.cli import COMMANDS, check, machine, main, shapes
 from jax_msa.cuda import support
 from jax_msa.cuda.runtime import cache, ffi
@@ -172,3 +174,18 @@ def test_check_finds_one_wrong_row(monkeypatch, capsys, name, token, factor):
     assert check.report(check.programs(TINY, "xla")[1:2]) == 1
     (line,) = [line for line in capsys.readouterr().out.splitlines() if "MISMATCH" in line]
     assert name in line
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+def test_check_compares_a_build_s_selection_with_the_default_s(monkeypatch, capsys, faulty):
+    select_blocks = jax_msa.select_blocks
+
+    @functools.wraps(select_blocks)
+    def one_block_off_on_tcgen05(*arguments, **options):
+        wrong = faulty and os.environ["JAX_MSA_MATRIX"] == "tcgen05"
+        return select_blocks(*arguments, **options).at[0, 50, 0, 0].add(int(wrong))
+
+    monkeypatch.setenv("JAX_MSA_MATRIX", "tcgen05")
+    monkeypatch.setattr(jax_msa, "select_blocks", one_block_off_on_tcgen05)
+    assert check.report_builds(check.programs(TINY, "xla")[:1]) == int(faulty)
+    assert ("MISMATCH" in capsys.readouterr().out) == faulty

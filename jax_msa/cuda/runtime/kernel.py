@@ -51,7 +51,8 @@ class Kernel:
 
     name: str
     dtype: DTypeLike
-    options: Mapping[str, int]
+    options: Mapping[str, int | str]
+    """They may name an `instruction` other than the target's."""
 
     def __call__(self, grid: tuple[int, int, int], **arguments: Argument) -> dict[str, jax.Array]:
         """Launches the kernel, and returns its `Fresh` and `InPlace` arguments by name."""
@@ -99,7 +100,7 @@ class Kernel:
         return dict(zip(results, arrays, strict=True))
 
     def _compiled(self, signature: list[tuple[str, str, int]]) -> tuple[bytes, int, int]:
-        architecture, instruction, shared_budget = support.target()
+        architecture, instruction, shared_budget, _ = support.target()
         options = {
             "instruction": instruction,
             "dtype": _PTX_TYPES[jnp.dtype(self.dtype).name],
