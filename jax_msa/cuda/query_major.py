@@ -18,7 +18,7 @@ from jax_msa.cuda.runtime.kernel import Argument, Fresh, InPlace, Kernel, Tiled
 from jax_msa.kernels import abi
 from jax_msa.primitives import Visibility
 
-SHARED_FRACTION = 0.45
+SHARED_FRACTION = 0.58
 """A tile computes a window for all its rows, which pays if this fraction of them selected it."""
 
 

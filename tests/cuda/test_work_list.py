@@ -113,6 +113,21 @@ def test_a_hot_block_is_spread_over_all_cta_ranges():
     assert sizes.max() <= 1.5 * length / plan.span_ctas
 
 
+def test_the_index_branch_shares_out_windows_with_few_edges():
+    """A step takes 64 of its edges, so a window with one edge is as much work as one with 64."""
+    length, windows = 8192, 2048
+    keys = 128 * windows
+    visibility = Visibility(np.zeros((1, length), np.int32), np.full((1, length), keys, np.int32))
+    blocks = np.maximum(np.arange(length, dtype=np.int32) - (length - windows), 0)
+    plan = Plan.make(query(1, length, 16), keys, 1, 1, 128, 256)
+    cuts = listed(plan, blocks.reshape(1, -1, 1, 1), visibility).round(0).coarse().cta_ranges[0]
+    steps = [
+        np.ceil(np.unique(part, return_counts=True)[1] / 64).sum()
+        for part in np.split(blocks, np.asarray(cuts)[1:-1])
+    ]
+    assert max(steps) <= 2 * np.mean(steps)
+
+
 @pytest.mark.parametrize("selected", [16, None])
 @pytest.mark.parametrize("length", [1, 8192, 2**17, 2**20, 2**24])
 def test_slots_are_bounded_at_any_length(length, selected):

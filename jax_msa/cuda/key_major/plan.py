@@ -6,6 +6,7 @@ kernels take spans a *round* at a time, which bounds their scratch memory, and e
 takes one range of a span's edges.
 """
 
+import math
 from dataclasses import dataclass
 
 import jax
@@ -104,6 +105,14 @@ class Plan:
         """The thread blocks that divide a span's edges between them."""
         worthwhile = -(-self.capacity // (self.step_edges * LEAST_CTA_STEPS))
         return min(support.multiprocessors(), worthwhile)
+
+    @property
+    def index_ctas(self) -> int:
+        """Fewer, for the index branch, whose queries are small and whose thread blocks are brief.
+
+        A round's spans then run side by side, and not one by one.
+        """
+        return self.span_ctas // math.gcd(self.span_ctas, self.round_spans)
 
     def by_span(self, array: jax.Array, fill: int) -> jax.Array:
         """`[B, T, Hi, ...]` as `[spans, ..., span_length]`, padded to whole rounds."""

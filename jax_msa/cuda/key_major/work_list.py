@@ -7,7 +7,6 @@ Without blocks, a token's `slot`th edge is what it sees of the `slot`th aligned 
 are in order as they stand, and are listed a round at a time, since there are quadratically many.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -40,6 +39,7 @@ class Round:
     index: jax.Array
     spans: jax.Array
     cta_ranges: jax.Array
+    index_cta_ranges: jax.Array
     ranges: jax.Array
     sorted_ranges: jax.Array
     sorted_edges: jax.Array
@@ -61,14 +61,8 @@ class Round:
         return {abi.WORK_PREFIX + name: value for name, value in fields._asdict().items()}
 
     def coarse(self) -> "Round":
-        """With fewer thread blocks, so that the round's spans run side by side and not one by one.
-
-        That suits the index branch, whose queries are few bytes and whose thread blocks are brief.
-        """
-        return replace(
-            self,
-            cta_ranges=self.cta_ranges[:, :: math.gcd(self.plan.span_ctas, self.plan.round_spans)],
-        )
+        """The round as the index branch's kernels divide it. See `Plan.index_ctas`."""
+        return replace(self, cta_ranges=self.index_cta_ranges)
 
     def used(self) -> jax.Array:
         """Which of the round's edges have keys, `[round_spans, slots, span_length]`."""
@@ -89,11 +83,15 @@ class WorkList:
             self._spans = span_records(plan, visibility, (first_slot, end_slot))
             begin, end = (slot[:, None] * plan.span_length for slot in (first_slot, end_slot))
             cells = -((begin - end) // (plan.span_ctas * CELL))
-            self._cta_ranges = jnp.minimum(begin + cells * CELL * _count(plan.span_ctas + 1), end)
+            cuts = jnp.minimum(begin + cells * CELL * _count(plan.span_ctas + 1), end)
+            self._cta_ranges = cuts, cuts[:, :: plan.span_ctas // plan.index_ctas]
         else:
             self._lists = ranges, *self._sort(ranges)
             self._spans = span_records(plan, visibility)
-            self._cta_ranges = self._balance(self._lists[1])
+            self._cta_ranges = (
+                self._balance(self._lists[1], plan.span_ctas, plan.step_edges),
+                self._balance(self._lists[1], plan.index_ctas, abi.ROWS),
+            )
 
     def fold(self, body: Callable[[Round, Carry], Carry], initial: Carry, *inputs: object) -> Carry:
         """Runs `body` on each round. `inputs` are what it reads, for `shard_map`'s types."""
@@ -107,7 +105,7 @@ class WorkList:
     def round(self, index: jax.Array) -> Round:
         plan = self.plan
         if self._lists is not None:
-            return Round(plan, index, self._spans, self._cta_ranges, *self._lists)
+            return Round(plan, index, self._spans, *self._cta_ranges, *self._lists)
         start, last = (
             lax.dynamic_slice_in_dim(array, index * plan.round_spans, plan.round_spans)
             for array in (self._start, self._last)
@@ -116,7 +114,7 @@ class WorkList:
             plan, _count(plan.blocks_per_query)[:, None] * plan.block_size, start, last
         )
         edges = jnp.broadcast_to(_count(plan.capacity), (plan.round_spans, plan.capacity))
-        return Round(plan, index, self._spans, self._cta_ranges, ranges, ranges, edges)
+        return Round(plan, index, self._spans, *self._cta_ranges, ranges, ranges, edges)
 
     def _sort(self, ranges: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Each span's ranges and edges in order of window, those without keys last.
@@ -142,22 +140,19 @@ class WorkList:
         )
         return jnp.take_along_axis(ranges, edges, 1, mode="promise_in_bounds"), edges
 
-    def _balance(self, ranges: jax.Array) -> jax.Array:
-        """Where to cut each span's sorted edges into ranges that take equally long."""
-        plan = self.plan
-        cells = pad(ranges, 1, -(-plan.capacity // CELL) * CELL, -1).reshape(len(ranges), -1, CELL)
-        used, partial = cells >= 0, abi.range_length(cells) < plan.block_size
-        window = abi.range_first(cells[..., 0]) // plan.block_size
-        windows = jnp.where(
-            used[..., 0], jnp.clip(jnp.diff(window, prepend=window[:, :1]), 0, 1), 0
-        )
-        cost = jnp.where(used, 1 + MASK_COST * partial, 0).sum(2, dtype=jnp.float32)
-        total = jnp.cumsum(
-            cost + WINDOW_STEPS * plan.step_edges * windows, axis=1, dtype=jnp.float32
-        )
-        marks = total[:, -1:] * (_count(plan.span_ctas) / plan.span_ctas)
+    def _balance(self, ranges: jax.Array, ctas: int, step_edges: int) -> jax.Array:
+        """Where to cut each span's sorted edges into `ctas` ranges that take equally long."""
+        size = self.plan.block_size
+        ranges = pad(ranges, 1, -(-self.plan.capacity // CELL) * CELL, -1)
+        window = abi.range_first(ranges) // size
+        opens_window = window != jnp.pad(window[:, :-1], [(0, 0), (1, 0)], constant_values=-1)
+        cost = 1 + MASK_COST * (abi.range_length(ranges) < size)
+        cost = jnp.where(ranges >= 0, cost + WINDOW_STEPS * step_edges * opens_window, 0)
+        cells = cost.reshape(len(ranges), -1, CELL).sum(2, dtype=jnp.float32)
+        total = jnp.cumsum(cells, axis=1, dtype=jnp.float32)
+        marks = total[:, -1:] * (_count(ctas) / ctas)
         begins = CELL * (total[:, None] <= marks[..., None]).sum(2, dtype=jnp.int32)
-        end = used.sum((1, 2), dtype=jnp.int32)[:, None]
+        end = (ranges >= 0).sum(1, dtype=jnp.int32)[:, None]
         return jnp.concatenate([jnp.minimum(begins, end), end], axis=1)
 
 
