@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jax_msa.kernels import abi
 from tests.support import cases, judge, reference
 from tests.support.cases import kernel_variant
 from tests.support.configurations import BY_NAME, GROUP4, GROUP16
@@ -70,6 +71,10 @@ def test_selecting_every_block_is_dense_attention(implementation):
         judge.report(judge.faults(results, *judge.references(case, None), configuration.dtype))
 
 
+def forward_results(results, tokens):
+    return {x: results[x][:, :tokens] for x in ("out", "loss", "blocks") if x in results}
+
+
 @shapes
 def test_later_tokens_never_change_earlier_results(
     operation, configuration, tokens, implementation
@@ -81,10 +86,20 @@ def test_later_tokens_never_change_earlier_results(
         changed = jax.tree.map(
             lambda x, y, cut=cut: np.concatenate([x[:, :cut], y[:, cut:]], axis=1), case, other
         )
-        before, after = (cases.run(operation, x, implementation) for x in (case, changed))
+        same_blocks = case.replace(query=changed.query, key=changed.key, value=changed.value)
+        before, after, after_same_blocks = (
+            cases.run(operation, x, implementation) for x in (case, changed, same_blocks)
+        )
         assert (before["out"][:, cut:] != after["out"][:, cut:]).any()
-        forward = {"out", "loss", "blocks"} & set(before)
-        judge.check_identical(*({x: y[x][:, :cut] for x in forward} for y in (after, before)))
+        judge.check_identical(forward_results(after_same_blocks, cut), forward_results(before, cut))
+        judge.report(
+            disagreements(forward_results(after, cut), forward_results(before, cut), configuration)
+        )
+        # What a tile's tokens select decides which kernel sums each block, and so the rounding.
+        if (operation, implementation) == ("sparse", "cuda"):
+            heads = max(configuration.kv_heads, configuration.index_heads)
+            cut -= cut % abi.tile_tokens(configuration.query_heads // heads)
+        judge.check_identical(forward_results(after, cut), forward_results(before, cut))
 
 
 @shapes
