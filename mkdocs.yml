@@ -26,6 +26,7 @@ nav:
   - Changing it:
       - CONTRIBUTING.md
       - docs/design.md
+      - docs/tcgen05.md
 
 validation:
   omitted_files: warn
