@@ -172,7 +172,7 @@ def gradients(
         if loss is not None and teacher is not None:
             updated["index"], _ = d_index.add_round(
                 "index_backward",
-                work.coarse(),
+                work.for_index_branch(),
                 sums["index"],
                 index_query=index.rows(loss.index_query),
                 index_key=index.windows(loss.index_key),

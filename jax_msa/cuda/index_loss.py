@@ -37,7 +37,7 @@ def index_lse(
     def run(work: Round, lse: jax.Array) -> jax.Array:
         partial_lse = index.stream(
             "index_lse",
-            work.coarse(),
+            work.for_index_branch(),
             index_query=index.rows(index_query),
             index_key=index.windows(index_key),
             scale=index_scale * LOG2_E,
@@ -73,7 +73,7 @@ def loss_terms(
     def run(work: Round, sums: jax.Array) -> jax.Array:
         terms = index.stream(
             "student",
-            work.coarse(),
+            work.for_index_branch(),
             index_query=index.rows(index_query),
             index_key=index.windows(index_key),
             teacher=sum_over_kv_heads(teacher_probabilities(main, work, lse, scale)),

@@ -17,8 +17,8 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("operation", ["sparse", "warmup"])
-@pytest.mark.parametrize("configuration", [GROUP4, BY_NAME["group2"]])
+@pytest.mark.parametrize("configuration", [GROUP4, BY_NAME["group2"], BY_NAME["head256"]])
 def test_small_packed_step(configuration, operation):
-    """The copy engine gathers groups of four, and threads gather groups of two."""
+    """TMA gathers groups of four or more, and threads gather groups of two."""
     case = cases.draw(configuration, 1, 75, 701, segment_ids=cases.documents([3, 677, 21]))
     judge.check(case, cases.run(operation, case, "cuda"))

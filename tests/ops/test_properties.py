@@ -197,9 +197,12 @@ def test_deterministic_gradients_repeat_bitwise(operation, configuration, implem
 
 
 @pytest.mark.kernel_variant
-@pytest.mark.parametrize("operation", ["sparse", "warmup"])
-def test_deterministic_gradients_are_right(operation, implementation):
-    case = cases.draw_window(GROUP4)
+@pytest.mark.parametrize(
+    ("operation", "configuration"),
+    [("sparse", GROUP4), ("warmup", GROUP4), ("sparse", BY_NAME["head256"])],
+)
+def test_deterministic_gradients_are_right(operation, configuration, implementation):
+    case = cases.draw_window(configuration)
     judge.check(case, cases.run(operation, case, implementation, deterministic=True))
 
 

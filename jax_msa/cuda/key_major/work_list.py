@@ -60,7 +60,7 @@ class Round:
         )
         return {abi.WORK_PREFIX + name: value for name, value in fields._asdict().items()}
 
-    def coarse(self) -> "Round":
+    def for_index_branch(self) -> "Round":
         """The round as the index branch's kernels divide it. See `Plan.index_ctas`."""
         return replace(self, cta_ranges=self.index_cta_ranges)
 
