@@ -120,7 +120,8 @@ def test_the_index_branch_shares_out_windows_with_few_edges():
     visibility = Visibility(np.zeros((1, length), np.int32), np.full((1, length), keys, np.int32))
     blocks = np.maximum(np.arange(length, dtype=np.int32) - (length - windows), 0)
     plan = Plan.make(query(1, length, 16), keys, 1, 1, 128, 256)
-    cuts = listed(plan, blocks.reshape(1, -1, 1, 1), visibility).round(0).for_index_branch().cta_ranges[0]
+    work = listed(plan, blocks.reshape(1, -1, 1, 1), visibility).round(0)
+    cuts = work.for_index_branch().cta_ranges[0]
     steps = [
         np.ceil(np.unique(part, return_counts=True)[1] / 64).sum()
         for part in np.split(blocks, np.asarray(cuts)[1:-1])
