@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import json
 import math
 import sys
@@ -133,6 +134,8 @@ def make_folder(folder: Path) -> None:
 
 
 def run(main: Callable[[], None]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         main()
     except (InputError, models.CheckpointError) as error:

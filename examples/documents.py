@@ -76,11 +76,13 @@ def _json_lines(file: io.TextIOWrapper, field: str) -> Pieces:
             try:
                 record = json.loads(line)
             except ValueError as error:
-                raise InputError(f"line {number} is not a JSON object of its own") from error
+                raise InputError(f"line {number} is not a JSON object, as JSONL needs") from error
             if not isinstance(record, dict):
-                raise InputError(f"line {number} is not a JSON object of its own")
+                raise InputError(f"line {number} is not a JSON object, as JSONL needs")
             if field not in record:
-                raise InputError(f"line {number} has {list(record)}; choose with --text-field")
+                raise InputError(
+                    f"line {number} has {list(record)}, and no {field!r}; choose with --text-field"
+                )
             yield from _field(record[field], field, f"line {number}")
 
 

@@ -123,7 +123,7 @@ class Tokenizer:
 
     def _template(self) -> str:
         if content := dict(self.files).get("chat_template.jinja"):
-            return content.decode()
+            return content.decode("utf-8-sig")
         template = self._json("tokenizer_config.json").get("chat_template")
         if isinstance(template, list):
             template = {each["name"]: each["template"] for each in template}.get("default")

@@ -9,7 +9,7 @@ from flax import nnx
 
 from jax_msa import models
 from jax_msa.models.generation import Sampling
-from tests.models.checkpoints import logits, write_checkpoint
+from tests.models.checkpoints import TEMPLATE, logits, write_checkpoint
 
 PROMPTS = [list(range(20)), [7, 8]]
 
@@ -84,6 +84,7 @@ def test_broken_weights_give_an_error_and_no_text(model):
 
 def test_the_chat_template_and_the_end_tokens(tmp_path):
     (write_checkpoint(tmp_path) / "generation_config.json").write_text('{"eos_token_id": [3, 36]}')
+    (tmp_path / "chat_template.jinja").write_text(TEMPLATE, "utf-8-sig", newline="\r\n")
     tokenizer = models.Tokenizer.from_folder(tmp_path)
     tokens = tokenizer.encode_chat([{"role": "user", "content": "{{ 1 + 1 }} é"}])
     assert tokenizer.decode(tokens) == "[user]{{ 1 + 1 }} é$[assistant]"
