@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import subprocess
 import sys
 
@@ -101,6 +102,25 @@ def test_compile_only_covers_what_the_command_runs(monkeypatch, arguments, opera
     assert [(each.operation, each.implementation) for each in asked] == [
         (operation, "cuda") for operation in operations
     ]
+
+
+@pytest.mark.slow
+@needs_compiler
+@pytest.mark.parametrize("command", [["check", "--compile-only"], ["compile"]])
+def test_check_and_compile_reach_every_kernel(monkeypatch, command):
+    from jax_msa.kernels.compiler import KERNELS
+
+    launched = set()
+
+    def record(programs):
+        for program in programs:
+            text = program.trace().lower(lowering_platforms=("cuda",)).as_text()
+            launched.update(re.findall(r'kernel_name = "msa_(\w+)"', text))
+
+    monkeypatch.setenv("JAX_MSA_ARCH", "sm_90a")
+    monkeypatch.setattr(COMMANDS[command[0]], "fill_cache", record)
+    assert main([*command, *GROUP4_OPTIONS]) == 0
+    assert launched == set(KERNELS)
 
 
 @pytest.mark.parametrize(
