@@ -10,6 +10,7 @@ A test that takes an `implementation` argument runs once with "xla" and once wit
 is marked `kernel_variant`, it reaches no new jnp code, and "xla" runs only with --long.
 """
 
+import gc
 import importlib.util
 import os
 
@@ -33,6 +34,7 @@ import pytest
 from tests.support.configurations import Configuration
 
 jax.config.update("jax_num_cpu_devices", 8)
+gc.set_threshold(100_000)  # Tracing makes many objects, and few of them are garbage.
 pytest_plugins = ["tests.cuda.late_loads"]
 
 
@@ -49,7 +51,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs kernels, and skips where no GPU can run them")
     config.addinivalue_line("markers", "slow: takes much CPU time, and runs only with --slow")
-    config.addinivalue_line("markers", "long: takes much of a GPU, and runs only with --long")
+    config.addinivalue_line("markers", "long: too long for CI, and runs only with --long")
     config.addinivalue_line("markers", "kernel_variant: its jnp case runs only with --long")
     if config.getoption("--compile-kernels"):
         os.environ.setdefault("JAX_MSA_ARCH", "sm_90a")

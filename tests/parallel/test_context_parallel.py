@@ -48,7 +48,8 @@ def expected(operation):
     [
         ("sparse", "all_gather", "zigzag", 8),
         ("sparse", "ring", "contiguous", 4),
-        ("sparse", "ring", "zigzag", 8),  # runs of 6 tokens, shorter than a block
+        # Runs of 6 tokens, shorter than a block.
+        pytest.param("sparse", "ring", "zigzag", 8, marks=pytest.mark.slow),
         ("warmup", "all_gather", "contiguous", 4),
         ("warmup", "ring", "zigzag", 2),
     ],
@@ -68,7 +69,7 @@ def test_data_head_and_sequence_axes_together(strategy, check_vma):
     assert_same(jit(step(function))(CASE), expected("sparse"))
 
 
-@pytest.mark.parametrize("strategy", ["all_gather", "ring"])
+@pytest.mark.parametrize("strategy", ["all_gather", pytest.param("ring", marks=pytest.mark.long)])
 def test_two_axes_in_another_order_than_the_meshs(strategy):
     parallel = ContextParallel(("second", "first"), strategy, "zigzag")
     function = context_parallel("sparse", make_mesh(first=3, second=2), parallel)
@@ -79,9 +80,9 @@ def test_two_axes_in_another_order_than_the_meshs(strategy):
     ("kind", "strategy", "check_vma"),
     [
         (AxisType.Explicit, "all_gather", False),
-        (AxisType.Explicit, "ring", True),
+        pytest.param(AxisType.Explicit, "ring", True, marks=pytest.mark.slow),
         (AxisType.Auto, "all_gather", True),
-        (AxisType.Auto, "ring", False),
+        pytest.param(AxisType.Auto, "ring", False, marks=pytest.mark.long),
     ],
 )
 def test_a_shard_map_of_the_sequence_alone(kind, strategy, check_vma):
@@ -105,7 +106,7 @@ def test_a_shard_map_of_the_sequence_alone(kind, strategy, check_vma):
 @pytest.mark.parametrize(
     ("operation", "strategy", "layout", "implementation"),
     [
-        ("sparse", "ring", "contiguous", "xla"),
+        pytest.param("sparse", "ring", "contiguous", "xla", marks=pytest.mark.long),
         ("warmup", "all_gather", "zigzag", "xla"),
         pytest.param("sparse", "ring", "zigzag", "cuda", marks=pytest.mark.gpu),
         pytest.param("sparse", "all_gather", "zigzag", "cuda", marks=pytest.mark.gpu),
@@ -189,7 +190,8 @@ def test_merged_candidates_are_the_best_distinct_blocks(count):
     jax.tree.map(np.testing.assert_array_equal, merged, best(scores.max(axis=0)))
 
 
-def test_the_layer_on_a_zigzag_ring():
+@pytest.mark.parametrize("strategy", ["all_gather", pytest.param("ring", marks=pytest.mark.long)])
+def test_the_layer_on_zigzag_shards(strategy):
     sizes = {"in_features": 16, "num_heads": 4, "num_kv_heads": 2, "head_dim": 8}
     layer = jax_msa.SparseAttention(**sizes, top_k_blocks=3, block_size=10, rngs=nnx.Rngs(0))
     graph, weights = nnx.split(layer)
@@ -205,7 +207,7 @@ def test_the_layer_on_a_zigzag_ring():
         mesh=make_mesh(sequence=4), in_specs=(jax.P(), jax.P(None, "sequence")), out_specs=jax.P()
     )
     def sharded(weights, tokens):
-        parallel = ContextParallel("sequence", "ring", "zigzag")
+        parallel = ContextParallel("sequence", strategy, "zigzag")
         return jax.lax.psum(objective(weights, tokens, parallel), "sequence")
 
     actual = jit(jax.value_and_grad(sharded))(weights, [zigzag(each, 4) for each in tokens])

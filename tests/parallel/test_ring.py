@@ -66,7 +66,8 @@ def test_groups_give_the_one_device_result(parallel, sizes):
     assert_same(jit(step(function))(PACKED), expected())
 
 
-@pytest.mark.parametrize("packed", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("packed", [False, cases.kernel_variant(True)])
 def test_groups_on_a_vmap_axis(implementation, packed):
     configuration = GROUP4 if implementation == "cuda" else ALIGNED
     length = 16 * configuration.block_size
