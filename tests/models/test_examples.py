@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -204,10 +205,24 @@ def test_scripts_name_what_they_cannot_use(script, options, message, dense_folde
         script.main([str(dense_folder), *options])
 
 
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [("--sequence-shards=64", "needs 64 devices"), ("--length=1001", "multiple of")],
+)
+def test_a_mesh_that_does_not_fit_is_refused(option, message, tmp_path):
+    if jax.device_count() < 2:
+        pytest.skip("too few devices")
+    with pytest.raises(InputError, match=message):
+        context_parallel.main([option, f"--output={tmp_path}"])
+
+
 @pytest.mark.slow
 def test_an_empty_folder_gets_one_line(tmp_path):
-    command = [sys.executable, train.__file__, "--data", str(tmp_path)]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    """In a fresh process, so the script must also simulate its own devices."""
+    command = [sys.executable, context_parallel.__file__, "--data", str(tmp_path)]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 1
+    assert "1 data shard(s) and 4 of sequence" in result.stdout
     assert result.stderr.splitlines()[-1].startswith("error: found no text in")
     assert "Traceback" not in result.stderr
