@@ -17,6 +17,7 @@ from jax_msa.xla.rows import count_up, read, wide_dtype
 
 MAX_QUERIES = 8
 MAX_GATHERED_KEYS = 2**16  # for one batch row and index head, over all its queries
+MAX_GATHERED_ELEMENTS = 2**27  # of keys, in a whole call: 1 GiB with their values, in float32
 
 # The most index keys in one product. A longer array is read a window at a time, and only as far as
 # the queries see: it may be a cache that is mostly empty, or that holds other layers too. A loop's
@@ -31,9 +32,12 @@ def can_select(index_query: jax.Array, index_key: jax.Array, block_size: int) ->
 
 
 def can_attend(blocks: jax.Array, key: jax.Array, block_size: int) -> bool:
-    _, queries, _, places = blocks.shape
-    gathered = queries * places * min(block_size, key.shape[1])
-    return queries <= MAX_QUERIES and gathered <= MAX_GATHERED_KEYS
+    batch, queries, lanes, places = blocks.shape
+    _, key_count, kv_heads, channels = key.shape
+    gathered = queries * places * min(block_size, key_count)
+    elements = batch * max(lanes, kv_heads) * gathered * channels
+    fits = gathered <= MAX_GATHERED_KEYS and elements <= MAX_GATHERED_ELEMENTS
+    return queries <= MAX_QUERIES and fits
 
 
 def top_blocks(

@@ -61,3 +61,12 @@ def test_a_step_on_a_gpu_has_no_loop_and_no_sort():
     assert "dot_general" in text
     assert "stablehlo.while" not in text
     assert "stablehlo.sort" not in text
+
+
+def test_a_large_batch_does_not_gather_all_its_blocks_at_once():
+    """That would take 16 GiB, for a cache of 2 GiB."""
+    query, key, value, *_ = M3.shapes(256, 8, 4096)
+    operands = [jax.ShapeDtypeStruct(shape, M3.dtype) for shape in (query, key, value)]
+    blocks = jax.ShapeDtypeStruct((256, 8, M3.index_heads, M3.top_k_blocks), jnp.int32)
+    step = jax.jit(functools.partial(jax_msa.block_sparse_attention, implementation="xla"))
+    assert step.lower(*operands, blocks).compile().memory_analysis().temp_size_in_bytes < 2**31
