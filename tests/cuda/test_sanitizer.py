@@ -8,6 +8,7 @@ access just outside one. For shared memory use `--tool racecheck --kernel-name k
 docs/design.md says which version of the tool to use, and why only explicit API errors count.
 """
 
+import numpy as np
 import pytest
 
 from tests.support import cases, judge
@@ -22,3 +23,11 @@ def test_small_packed_step(configuration, operation):
     """TMA gathers groups of four or more, and threads gather groups of two."""
     case = cases.draw(configuration, 1, 75, 701, segment_ids=cases.documents([3, 677, 21]))
     judge.check(case, cases.run(operation, case, "cuda"))
+
+
+@pytest.mark.parametrize("configuration", [GROUP4, BY_NAME["group2"], BY_NAME["head256"]])
+def test_small_decoding_step(configuration):
+    """Selection is split and merged. A document starts among the queries, and the cache ends."""
+    segment_ids, offsets = cases.documents([3, 677, 21], [701]), np.array([678, 698], np.int32)
+    case = cases.draw(configuration, 2, 3, 701, segment_ids=segment_ids, query_offset=offsets)
+    judge.check(case, cases.run("sparse", case, "cuda"))
