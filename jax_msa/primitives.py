@@ -4,12 +4,13 @@
 differentiation, sharding and context parallelism are written once, above them.
 
 A primitive knows nothing of segment ids or shards. It is given a run of keys and, for each query,
-where that query and its document stand relative to the run. The run may be any slice of the
-sequence, so results over several slices can be merged. All arrays lead with the batch axis.
+where that query and its document stand relative to the run. These are the keys *at hand*. They
+may be any slice of the sequence, so results over several slices can be merged. All arrays lead with
+the batch axis.
 
 `blocks` is `[B, T, H, K]` int32, where `H` is the number of index heads. Each row holds distinct
 document-relative block ids, none after the query's own block, in any order, and -1 in unused
-places. `None` stands for every visible key.
+slots. `None` stands for every visible key.
 """
 
 from typing import NamedTuple, Protocol
@@ -30,7 +31,7 @@ class Visibility(NamedTuple):
 
 
 class Candidates(NamedTuple):
-    """The best blocks, best first, `[B, T, Hi, count]`. Unused places hold -inf and -1."""
+    """The best blocks, best first, `[B, T, Hi, count]`. Unused slots hold -inf and -1."""
 
     scores: jax.Array  # float32
     blocks: jax.Array  # int32
@@ -97,7 +98,7 @@ class Primitives(Protocol):
 
         A block is scored over its keys at hand, and is no candidate if it has none. NaN products
         are ignored, and scores are raised to the least finite float32, so that every candidate
-        ranks above an unused place. Of equal scores the lower block wins. The operands may be
+        ranks above an unused slot. Of equal scores the lower block wins. The operands may be
         `float8_e4m3fn`.
         """
 

@@ -1,7 +1,7 @@
 """Attention, the index loss and their gradients, a tile at a time.
 
-Axes in the products: batch `b`, lane `h` (an index head), the lane's KV heads `c`, their query
-heads `g`, a tile's queries `r` and keys `w`, and channels `d`.
+Axes in the products: batch `b`, index head `h`, its KV heads `c`, their query heads `g`, a tile's
+queries `r` and keys `w`, and channels `d`. Where there is no index head, a KV head stands in.
 """
 
 import functools
@@ -36,30 +36,31 @@ def attend(
             query, key, value, blocks, visibility, block_size=block_size, scale=scale
         )
     shape = query.shape[:-1]
-    lanes = key.shape[2] if blocks is None else blocks.shape[2]
-    query = _split_queries(query, lanes, key)
+    index_heads = key.shape[2] if blocks is None else blocks.shape[2]
+    query = _split_queries(query, index_heads, key)
 
     def step(state: tuple[jax.Array, Softmax], tile: Tile) -> tuple[jax.Array, Softmax]:
         out, softmax = state
         logits = _logits(read(query, tile.queries), _read_keys(key, tile), tile, scale)
-        softmax, weights, decay = _extend(softmax, tile, logits)
+        softmax, weights, rescale = _online_softmax(softmax, tile, logits)
         added = jnp.einsum("bhrcgw,bhwcd->bhrcgd", weights, _read_keys(value, tile))
-        return write(out, tile.queries, read(out, tile.queries) * decay[..., None] + added), softmax
+        so_far = read(out, tile.queries) * rescale[..., None]
+        return write(out, tile.queries, so_far + added), softmax
 
     dtype = wide_dtype(query)
     rows = query.shape[:-1]
     state = jnp.zeros((*rows, value.shape[-1]), dtype), _empty_softmax(rows, dtype)
-    out, (peak, total) = for_each_tile(
+    out, (row_max, row_sum) = for_each_tile(
         step,
         varying_like(state, query, key, value),
         blocks,
         visibility,
-        lanes=lanes,
+        index_heads=index_heads,
         key_count=key.shape[1],
         block_size=block_size,
     )
-    out = (out / jnp.where(total == 0, 1, total)[..., None]).astype(query.dtype)
-    lse = (peak + jnp.log(total)).astype(jnp.float32)
+    out = (out / jnp.where(row_sum == 0, 1, row_sum)[..., None]).astype(query.dtype)
+    lse = (row_max + jnp.log(row_sum)).astype(jnp.float32)
     return out.reshape(*shape, -1), lse.reshape(shape)
 
 
@@ -77,8 +78,8 @@ def loss_terms(
     index_scale: float,
 ) -> LossTerms:
     """See `Primitives.loss_terms`."""
-    lanes = index_query.shape[2]
-    query, lse = _split_queries(query, lanes, key), _split_queries(lse, lanes, key)
+    index_heads = index_query.shape[2]
+    query, lse = _split_queries(query, index_heads, key), _split_queries(lse, index_heads, key)
     State = tuple[jax.Array, jax.Array, Softmax]
 
     def step(state: State, tile: Tile) -> State:
@@ -92,21 +93,22 @@ def loss_terms(
         return (
             add(cross, tile.queries, terms.sum(axis=-1)),
             add(mass, tile.queries, teacher.sum(axis=-1)),
-            _extend(softmax, tile, scores)[0],
+            _online_softmax(softmax, tile, scores)[0],
         )
 
     zeros = jnp.zeros(index_query.shape[:-1], wide_dtype(query))
     state = zeros, zeros, _empty_softmax(zeros.shape, zeros.dtype)
-    cross, mass, (peak, total) = for_each_tile(
+    cross, mass, (row_max, row_sum) = for_each_tile(
         step,
         varying_like(state, query, key, lse, index_query, index_key),
         blocks,
         visibility,
-        lanes=lanes,
+        index_heads=index_heads,
         key_count=key.shape[1],
         block_size=block_size,
     )
-    return LossTerms(*(term.astype(jnp.float32) for term in (cross, mass, peak + jnp.log(total))))
+    terms = cross, mass, row_max + jnp.log(row_sum)
+    return LossTerms(*(term.astype(jnp.float32) for term in terms))
 
 
 def index_lse(
@@ -122,19 +124,19 @@ def index_lse(
 
     def step(softmax: Softmax, tile: Tile) -> Softmax:
         q, k = read(index_query, tile.queries), read(index_key, tile.keys)
-        return _extend(softmax, tile, _index_scores(q, k, tile, index_scale))[0]
+        return _online_softmax(softmax, tile, _index_scores(q, k, tile, index_scale))[0]
 
     empty = _empty_softmax(index_query.shape[:-1], wide_dtype(index_query))
-    peak, total = for_each_tile(
+    row_max, row_sum = for_each_tile(
         step,
         varying_like(empty, index_query, index_key),
         blocks,
         visibility,
-        lanes=index_query.shape[2],
+        index_heads=index_query.shape[2],
         key_count=index_key.shape[1],
         block_size=block_size,
     )
-    return (peak + jnp.log(total)).astype(jnp.float32)
+    return (row_max + jnp.log(row_sum)).astype(jnp.float32)
 
 
 def gradients(
@@ -154,10 +156,10 @@ def gradients(
     """See `Primitives.gradients`. They are always repeatable."""
     del deterministic
     if loss is not None:
-        lanes = loss.index_query.shape[2]
+        index_heads = loss.index_query.shape[2]
     else:
-        lanes = key.shape[2] if blocks is None else blocks.shape[2]
-    split = functools.partial(_split_queries, lanes=lanes, key=key)
+        index_heads = key.shape[2] if blocks is None else blocks.shape[2]
+    split = functools.partial(_split_queries, index_heads=index_heads, key=key)
     queries, lse = split(query), split(lse)
     if output is not None:
         output = OutputCotangent(output.value, split(output.d_out), split(output.delta))
@@ -173,21 +175,21 @@ def gradients(
             parts |= _index_contributions(weights.mean(axis=(3, 4)), loss, tile, index_scale)
         return {name: add(sums[name], rows, part) for name, (rows, part) in parts.items()}
 
-    def zeros_for_each_lane(like: jax.Array) -> jax.Array:
-        return jnp.zeros((*like.shape[:2], lanes, *like.shape[3:]), wide_dtype(like))
+    def zeros_per_index_head(like: jax.Array) -> jax.Array:
+        return jnp.zeros((*like.shape[:2], index_heads, *like.shape[3:]), wide_dtype(like))
 
     operands: State = {}
     if output is not None:
-        keys, values = _split_keys(key, lanes), _split_keys(output.value, lanes)
+        keys, values = _split_keys(key, index_heads), _split_keys(output.value, index_heads)
         operands |= {"query": queries, "key": keys, "value": values}
     if loss is not None:
         operands |= {"index_query": loss.index_query, "index_key": loss.index_key}
     sums = for_each_tile(
         step,
-        varying_like(jax.tree.map(zeros_for_each_lane, operands), query, key, lse, output, loss),
+        varying_like(jax.tree.map(zeros_per_index_head, operands), query, key, lse, output, loss),
         blocks,
         visibility,
-        lanes=lanes,
+        index_heads=index_heads,
         key_count=key.shape[1],
         block_size=block_size,
     )
@@ -195,13 +197,13 @@ def gradients(
     if output is not None:
         result = result._replace(
             query=sums["query"].astype(query.dtype).reshape(query.shape),
-            key=_sum_lanes(sums["key"], key),
-            value=_sum_lanes(sums["value"], output.value),
+            key=_sum_index_heads(sums["key"], key),
+            value=_sum_index_heads(sums["value"], output.value),
         )
     if loss is not None:
         result = result._replace(
             index_query=sums["index_query"].astype(loss.index_query.dtype),
-            index_key=_sum_lanes(sums["index_key"], loss.index_key),
+            index_key=_sum_index_heads(sums["index_key"], loss.index_key),
         )
     return result
 
@@ -240,24 +242,24 @@ def _index_contributions(
     }
 
 
-def _split_keys(array: jax.Array, lanes: int) -> jax.Array:
-    """`[B, S, Hkv, D]` as `[B, S, h, c, D]`, where `h` is less than `lanes` if they share heads."""
+def _split_keys(array: jax.Array, index_heads: int) -> jax.Array:
+    """`[B, S, Hkv, D]` as `[B, S, h, c, D]`, where `h` is the lesser of `Hkv` and `index_heads`."""
     batch, length, heads, size = array.shape
-    return array.reshape(batch, length, min(heads, lanes), -1, size)
+    return array.reshape(batch, length, min(heads, index_heads), -1, size)
 
 
 def _read_keys(array: jax.Array, tile: Tile) -> jax.Array:
     return read(_split_keys(array, tile.keys.shape[1]), tile.keys)
 
 
-def _split_queries(array: jax.Array, lanes: int, key: jax.Array) -> jax.Array:
+def _split_queries(array: jax.Array, index_heads: int, key: jax.Array) -> jax.Array:
     """`[B, T, Hq, ...]` as `[B, T, h, c, g, ...]`."""
-    kv_heads = max(1, key.shape[2] // lanes)
-    return array.reshape(*array.shape[:2], lanes, kv_heads, -1, *array.shape[3:])
+    kv_heads = max(1, key.shape[2] // index_heads)
+    return array.reshape(*array.shape[:2], index_heads, kv_heads, -1, *array.shape[3:])
 
 
-def _sum_lanes(gradient: jax.Array, operand: jax.Array) -> jax.Array:
-    """The gradient of `operand`, from those of the lanes that share each of its heads."""
+def _sum_index_heads(gradient: jax.Array, operand: jax.Array) -> jax.Array:
+    """The gradient of `operand`, from those of the index heads that share each of its heads."""
     return gradient.reshape(*operand.shape[:3], -1, operand.shape[3]).sum(axis=3)
 
 
@@ -279,14 +281,15 @@ def _empty_softmax(shape: tuple[int, ...], dtype: jnp.dtype) -> Softmax:
     return jnp.full(shape, -jnp.inf, dtype), jnp.zeros(shape, dtype)
 
 
-def _extend(
+def _online_softmax(
     softmax: Softmax, tile: Tile, logits: jax.Array
 ) -> tuple[Softmax, jax.Array, jax.Array]:
-    """Take in a tile. Also returns its weights, and the factor by which earlier ones shrink."""
-    peaks, totals = softmax
-    earlier = read(peaks, tile.queries)
-    peak = jnp.maximum(earlier, logits.max(axis=-1))
-    weights = _probabilities(logits, peak)
-    decay = _probabilities(earlier[..., None], peak)[..., 0]
-    total = read(totals, tile.queries) * decay + weights.sum(axis=-1)
-    return (write(peaks, tile.queries, peak), write(totals, tile.queries, total)), weights, decay
+    """A step of online softmax. Also returns the tile's weights, and the earlier sums' factor."""
+    row_maxes, row_sums = softmax
+    earlier = read(row_maxes, tile.queries)
+    row_max = jnp.maximum(earlier, logits.max(axis=-1))
+    weights = _probabilities(logits, row_max)
+    rescale = _probabilities(earlier[..., None], row_max)[..., 0]
+    row_sum = read(row_sums, tile.queries) * rescale + weights.sum(axis=-1)
+    softmax = write(row_maxes, tile.queries, row_max), write(row_sums, tile.queries, row_sum)
+    return softmax, weights, rescale

@@ -34,7 +34,7 @@ def no_candidates(shape: tuple[int, ...]) -> Candidates:
 
 
 def keep_best(best: Candidates, later: Candidates) -> Candidates:
-    """Of equal scores `lax.top_k` takes the earlier: the lower block, or the unused place."""
+    """Of equal scores `lax.top_k` takes the earlier: the lower block, or the unused slot."""
     scores, blocks = (jnp.concatenate(pair, axis=-1) for pair in zip(best, later, strict=True))
-    scores, places = lax.top_k(scores, best.scores.shape[-1])
-    return Candidates(scores, take(blocks, places))
+    scores, indices = lax.top_k(scores, best.scores.shape[-1])
+    return Candidates(scores, take(blocks, indices))

@@ -32,10 +32,10 @@ def can_select(index_query: jax.Array, index_key: jax.Array, block_size: int) ->
 
 
 def can_attend(blocks: jax.Array, key: jax.Array, block_size: int) -> bool:
-    batch, queries, lanes, places = blocks.shape
+    batch, queries, index_heads, slots = blocks.shape
     _, key_count, kv_heads, channels = key.shape
-    gathered = queries * places * min(block_size, key_count)
-    elements = batch * max(lanes, kv_heads) * gathered * channels
+    gathered = queries * slots * min(block_size, key_count)
+    elements = batch * max(index_heads, kv_heads) * gathered * channels
     fits = gathered <= MAX_GATHERED_KEYS and elements <= MAX_GATHERED_ELEMENTS
     return queries <= MAX_QUERIES and fits
 
@@ -83,7 +83,7 @@ def attend(
     Axes in the products: batch `b`, index head `h`, query `t`, the index head's KV heads `c`, their
     query heads `g`, selected block `n`, its keys `w`, and channels `d`.
     """
-    batch, length, lanes, _ = blocks.shape
+    batch, length, index_heads, _ = blocks.shape
     _, key_count, kv_heads, _ = key.shape
     start, position = (each[:, None, :, None, None] for each in visibility)
     blocks = blocks.swapaxes(1, 2)[..., None]
@@ -94,20 +94,21 @@ def attend(
 
     def gather(array: jax.Array) -> jax.Array:
         """`[B, h, t, n, w, c, d]`, with zeros for the unseen keys, which may hold NaN."""
-        by_lane = array.reshape(batch, key_count, min(kv_heads, lanes), -1, array.shape[3])
-        rows = read(by_lane, jnp.where(attended, keys, key_count).reshape(batch, lanes, -1))
-        return rows.reshape(*keys.shape, *by_lane.shape[3:])
+        by_head = array.reshape(batch, key_count, min(kv_heads, index_heads), -1, array.shape[3])
+        rows = read(by_head, jnp.where(attended, keys, key_count).reshape(batch, index_heads, -1))
+        return rows.reshape(*keys.shape, *by_head.shape[3:])
 
-    queries = query.reshape(batch, length, lanes, max(1, kv_heads // lanes), -1, query.shape[3])
+    own_kv_heads = max(1, kv_heads // index_heads)
+    queries = query.reshape(batch, length, index_heads, own_kv_heads, -1, query.shape[3])
     products = jnp.einsum("bthcgd,bhtnwcd->bhtcgnw", queries.astype(wide_dtype(query)), gather(key))
     logits = jnp.where(attended[:, :, :, None, None], products * scale, -jnp.inf)
-    peak = logits.max(axis=(-2, -1))
-    weights = jnp.exp(logits - jnp.where(peak == -jnp.inf, 0, peak)[..., None, None])
-    total = weights.sum(axis=(-2, -1))
+    row_max = logits.max(axis=(-2, -1))
+    weights = jnp.exp(logits - jnp.where(row_max == -jnp.inf, 0, row_max)[..., None, None])
+    row_sum = weights.sum(axis=(-2, -1))
     # One product for each block, summed afterwards, spreads the work over more of a GPU.
     out = jnp.einsum("bhtcgnw,bhtnwcd->bhtcngd", weights, gather(value)).sum(axis=4)
-    out = (out / jnp.where(total == 0, 1, total)[..., None]).astype(query.dtype)
-    lse = (peak + jnp.log(total)).astype(jnp.float32)
+    out = (out / jnp.where(row_sum == 0, 1, row_sum)[..., None]).astype(query.dtype)
+    lse = (row_max + jnp.log(row_sum)).astype(jnp.float32)
     shape = query.shape[:3]
     return out.swapaxes(1, 2).reshape(*shape, -1), lse.swapaxes(1, 2).reshape(shape)
 

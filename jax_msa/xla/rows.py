@@ -1,8 +1,8 @@
-"""Moving chosen rows of `[B, length, H, ...]` arrays, and looping over groups of rows.
+"""Gathering and scattering rows of `[B, length, H, ...]` arrays, and looping over buckets of rows.
 
-Each batch row and head is a *lane* with row numbers of its own, `[B, H, R]`. A number past the end
-marks an idle place: it reads zeros and writes nothing. A lane's numbers are distinct, so no two
-writes ever meet, and the result is repeatable on every platform.
+Each batch row and index head has a list of row numbers of its own, `[B, H, R]`. A number past the
+end is *idle* padding: it reads zeros and writes nothing. A list's numbers are distinct, so no two
+writes collide, and the result is repeatable on every platform.
 """
 
 from collections.abc import Callable
@@ -36,9 +36,9 @@ def idle_unless(active: jax.Array, rows: jax.Array, length: int) -> jax.Array:
 
 
 def _index(array: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Lanes share the heads of an array that has fewer heads than there are lanes."""
-    batch, lanes, _ = rows.shape
-    head = count_up(lanes) // (lanes // array.shape[2])
+    """The index for `array.at`. If `array` has fewer heads than `rows`, each serves several."""
+    batch, index_heads, _ = rows.shape
+    head = count_up(index_heads) // (index_heads // array.shape[2])
     return count_up(batch)[:, None, None], rows, head[:, None]
 
 
@@ -60,41 +60,41 @@ def add(array: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
     return array.at[_index(array, rows)].add(values, **_DISTINCT)
 
 
-def take(array: jax.Array, places: jax.Array) -> jax.Array:
-    """Each lane's `places` `[B, H, R]` of `array` `[B, H or 1, N]`, clipped to its ends."""
-    return jnp.take_along_axis(array, places, axis=-1, mode="clip")
+def take(array: jax.Array, indices: jax.Array) -> jax.Array:
+    """The elements at `indices` `[B, H, R]` of `array` `[B, H or 1, N]`, clipped to its ends."""
+    return jnp.take_along_axis(array, indices, axis=-1, mode="clip")
 
 
-def for_each_group(
+def for_each_bucket(
     labels: jax.Array,
     size: int,
     step: Callable[[State, jax.Array, jax.Array], State],
     state: State,
     may_join: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
 ) -> State:
-    """Fold `step(state, label, rows)` over groups of at most `size` rows that share a label.
+    """Fold `step(state, label, rows)` over buckets of at most `size` rows that share a label.
 
     `labels` is `[B, H, T, K]`: up to `K` distinct labels for each row, and `NO_LABEL` in unused
-    places. All lanes advance together, each through its own labels in ascending order. `label` is
-    `[B, H, 1]` and `rows` is `[B, H, size]`; a lane that has finished has only idle rows.
-    The next rows in line join a group whatever their labels, as long as `may_join(label, rows)`.
+    slots. All batch rows and heads advance together, each through its own labels in ascending
+    order. `label` is `[B, H, 1]` and `rows` is `[B, H, size]`, all idle for one that has finished.
+    The next rows in line join a bucket whatever their labels, as long as `may_join(label, rows)`.
     """
-    batch, lanes, length, _ = labels.shape
-    owners = lax.broadcasted_iota(jnp.int32, labels.shape, 2).reshape(batch, lanes, -1)
+    batch, index_heads, length, _ = labels.shape
+    owners = lax.broadcasted_iota(jnp.int32, labels.shape, 2).reshape(batch, index_heads, -1)
     queue, owners = lax.sort((labels.reshape(owners.shape), owners), num_keys=1)
     total = jnp.sum(queue != NO_LABEL, axis=-1, keepdims=True, dtype=jnp.int32)
 
     def advance(carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
         done, state = carry
-        window = done + count_up(size)
-        ahead, rows = take(queue, window), take(owners, window)
+        next_up = done + count_up(size)
+        ahead, rows = take(queue, next_up), take(owners, next_up)
         label = jnp.where(done < total, ahead[..., :1], 0)
         belongs = ahead == label
         if may_join is not None:
             belongs |= may_join(label, rows)
-        end = jnp.where(belongs, done + size, window).min(axis=-1, keepdims=True)
+        end = jnp.where(belongs, done + size, next_up).min(axis=-1, keepdims=True)
         end = jnp.minimum(end, total)
-        return end, step(state, label, idle_unless(window < end, rows, length))
+        return end, step(state, label, idle_unless(next_up < end, rows, length))
 
     start = varying_like((jnp.zeros_like(total), state), labels)
     return lax.while_loop(lambda carry: jnp.any(carry[0] < total), advance, start)[1]

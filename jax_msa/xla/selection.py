@@ -1,4 +1,4 @@
-"""Block scores with a running top-k, for a group of one document's queries at a time."""
+"""Block scores with a running top-k, for a bucket of one document's queries at a time."""
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +8,9 @@ from jax_msa.manual_axes import varying_like
 from jax_msa.primitives import Candidates, Visibility
 from jax_msa.xla import few_queries
 from jax_msa.xla.candidates import block_maxima, candidate_range, keep_best, no_candidates
-from jax_msa.xla.rows import NO_LABEL, count_up, for_each_group, read, take, write
+from jax_msa.xla.rows import NO_LABEL, count_up, for_each_bucket, read, take, write
 
-GROUP_QUERIES = 256
+BUCKET_QUERIES = 256
 KEYS_PER_STEP = 512
 
 
@@ -38,15 +38,15 @@ def top_blocks(
     batch, query_count, heads, _ = index_query.shape
     key_count = index_key.shape[1]
     operands = index_query, index_key, visibility
-    size = min(query_count, GROUP_QUERIES)
+    size = min(query_count, BUCKET_QUERIES)
     width = min(block_size, key_count)
     blocks_per_step = max(1, min(KEYS_PER_STEP, key_count) // width)
 
-    # `[B, 1, T]`, since all heads share one lane.
+    # `[B, 1, T]`, since one list of rows serves all heads.
     bounds = candidate_range(visibility, key_count, block_size, init_blocks, local_blocks)
     start, first, last = (each[:, None] for each in (visibility.start, *bounds))
 
-    def rank_group(result: Candidates, start: jax.Array, rows: jax.Array) -> Candidates:
+    def rank_bucket(result: Candidates, start: jax.Array, rows: jax.Array) -> Candidates:
         queries = read(index_query[:, :, None], rows)
         lowest = take(first, rows[..., :1])
         highest = jnp.where(rows < query_count, take(last, rows), -1)
@@ -65,7 +65,7 @@ def top_blocks(
 
     result = varying_like(no_candidates((batch, query_count, 1, heads, count)), operands)
     documents = jnp.where(first <= last, start, NO_LABEL)[..., None]
-    scores, blocks = for_each_group(documents, size, rank_group, result)
+    scores, blocks = for_each_bucket(documents, size, rank_bucket, result)
     return Candidates(scores[:, :, 0], blocks[:, :, 0])
 
 

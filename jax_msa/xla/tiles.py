@@ -9,7 +9,7 @@ from jax import lax
 
 from jax_msa.manual_axes import varying_like
 from jax_msa.primitives import Visibility
-from jax_msa.xla.rows import NO_LABEL, State, count_up, for_each_group, idle_unless, take
+from jax_msa.xla.rows import NO_LABEL, State, count_up, for_each_bucket, idle_unless, take
 
 TILE_QUERIES = 128
 DENSE_TILE_KEYS = 256
@@ -29,7 +29,7 @@ def for_each_tile(
     blocks: jax.Array | None,
     visibility: Visibility,
     *,
-    lanes: int,
+    index_heads: int,
     key_count: int,
     block_size: int,
 ) -> State:
@@ -51,7 +51,7 @@ def for_each_tile(
 
     state = varying_like(state, blocks, visibility)
     if blocks is None:
-        return _walk_visible(visit, state, start, position, lanes, key_count)
+        return _walk_visible(visit, state, start, position, index_heads, key_count)
     return _walk_selected(visit, state, blocks, start, position, key_count, block_size)
 
 
@@ -71,13 +71,13 @@ def _walk_selected(
 
     Where a document ends inside the block, the short ones that follow it share the tile.
     """
-    _, query_count, _, places = blocks.shape
+    _, query_count, _, slots = blocks.shape
     blocks = blocks.swapaxes(1, 2)
     first_key = start[..., None] + blocks * block_size
     at_hand = (blocks >= 0) & (first_key > -block_size) & (first_key < key_count)
-    # A block has about `places * block_size` queries, and its last tile is half empty.
-    size = min(query_count, TILE_QUERIES, max(16, places * block_size // 4))
-    return for_each_group(
+    # A block has about `slots * block_size` queries, and its last tile is half empty.
+    size = min(query_count, TILE_QUERIES, max(16, slots * block_size // 4))
+    return for_each_bucket(
         jnp.where(at_hand, first_key, NO_LABEL),
         size,
         lambda state, first_key, queries: visit(state, first_key, queries, block_size),
@@ -91,7 +91,7 @@ def _walk_visible(
     state: State,
     start: jax.Array,
     position: jax.Array,
-    lanes: int,
+    index_heads: int,
     key_count: int,
 ) -> State:
     """A tile is a run of queries and a run of the keys that they see."""
@@ -99,7 +99,7 @@ def _walk_visible(
     size = min(query_count, TILE_QUERIES)
 
     def visit_run(run: jax.Array, state: State) -> State:
-        queries = jnp.broadcast_to(run * size + count_up(size), (batch, lanes, size))
+        queries = jnp.broadcast_to(run * size + count_up(size), (batch, index_heads, size))
         first = jnp.maximum(take(start, queries).min(axis=-1, keepdims=True), 0)
         last = jnp.minimum(take(position, queries).max(axis=-1, keepdims=True), key_count - 1)
         return lax.fori_loop(

@@ -168,7 +168,7 @@ class Exchanging:
             return (d.query, d.index_query), (d.key, d.value, d.index_key)
 
         keys = {"key": key}
-        moved: Any = None  # The value and the index key travel with the keys, not the cotangents.
+        moved: Any = None  # The value and the index key are split by key, so they join `keys`.
         if output is not None:
             keys["value"], output = output.value, output._replace(value=moved)
         if loss is not None:

@@ -1,4 +1,4 @@
-"""Combining the results of a primitive over two different runs of keys."""
+"""Merging the results of a primitive over two different runs of keys."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ def sums(first: Any, second: Any) -> Any:
 
 
 def attention(first: Attention, second: Attention) -> Attention:
-    """Each output counts by its share of the softmax's denominator."""
+    """The mean of the outputs, each weighted by its part of the softmax's denominator."""
     lse = jnp.logaddexp(first[1], second[1])
     finite = jnp.where(lse == -jnp.inf, 0, lse)
     one, other = (out * jnp.exp(part - finite)[..., None] for out, part in (first, second))

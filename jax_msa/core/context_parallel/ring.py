@@ -125,12 +125,12 @@ class Ring:
                 )
             return parallel.shards_per_step
         query, key = types.leading
-        # The second bound keeps a ring of few shards well below what `"all_gather"` holds.
-        room = min(STEP_BYTES_PER_QUERY_BYTE * _bytes(query), count * _bytes(key, types.value))
-        if room < 2 * _bytes(types.key, types.value, types.index_key, with_gradients=True):
+        # By the second bound, the backward pass of few shards never holds every key's gradient.
+        budget = min(STEP_BYTES_PER_QUERY_BYTE * _bytes(query), count * _bytes(key, types.value))
+        if budget < 2 * _bytes(types.key, types.value, types.index_key, with_gradients=True):
             return 1  # Keys already fill most of a shard's memory.
         visited = (getattr(types, name) for name in task.keys)
-        most = min(room // _bytes(*visited, with_gradients=task.has_gradients), count)
+        most = min(budget // _bytes(*visited, with_gradients=task.has_gradients), count)
         return max(group for group in range(1, most + 1) if count % group == 0)
 
 

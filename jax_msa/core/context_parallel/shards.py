@@ -33,10 +33,10 @@ class Shards:
         if parallel is None:
             return None
         mesh, axes = mesh_of(arrays), as_axes(parallel.axis_name)
-        places = {name: n for n, name in enumerate(mesh.axis_names)}
-        mesh_order = tuple(sorted(axes, key=lambda name: places.get(name, -1)))
+        positions = {name: n for n, name in enumerate(mesh.axis_names)}
+        mesh_order = tuple(sorted(axes, key=lambda name: positions.get(name, -1)))
         if _are_bound(axes):
-            sizes, on_vmap_axis = tuple(map(lax.axis_size, axes)), not places.keys() >= set(axes)
+            sizes, on_vmap_axis = tuple(map(lax.axis_size, axes)), not positions.keys() >= set(axes)
             return cls(parallel, sizes, mesh_order, manual=True, on_vmap_axis=on_vmap_axis)
         if not (set(axes) <= set(mesh.auto_axes) or set(axes) <= set(mesh.explicit_axes)):
             found = "no mesh is in use" if mesh.empty else f"the mesh is {mesh}"

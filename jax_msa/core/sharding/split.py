@@ -1,8 +1,5 @@
 """Which mesh axes split which axes of a primitive's arrays.
 
-XLA can partition neither a custom call nor a loop over a work list, so `explicit_mesh` and
-`auto_mesh` cut the shards themselves. This is what they have in common.
-
 Arrays are `[*batch, length, H, ...]`: each enclosing `vmap` adds a batch axis.
 """
 
