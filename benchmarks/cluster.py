@@ -38,6 +38,7 @@ TOKENS = jax.P(None, AXES)
 STRATEGIES = {
     "all_gather": ContextParallel(AXES, "all_gather", "zigzag"),
     "ring": ContextParallel(AXES, "ring", "zigzag"),
+    "ring_by1": ContextParallel(AXES, "ring", "zigzag", shards_per_step=1),
     "two_levels": ContextParallel(AXES, "ring", "zigzag", gather_axis="gpus"),
 }
 # What XLA must know of a GPU that is not there.

@@ -71,8 +71,14 @@ class IndexedAttention(Attention):
                 block_size=BLOCK_SIZE.value,
             )
         sinks = None if self.sinks is None else self.sinks[...]
-        out, loss = operation(  # MaxText has scaled the query already.
-            query, key, value, *index, scale=1.0, segment_ids=segment_ids, sinks=sinks
+        # For load balance, MaxText reorders a batch's tokens just as `jax_msa.zigzag` does.
+        layout: Any = "zigzag" if self.config.context_parallel_load_balance else "contiguous"
+        out, loss = operation(
+            *(query, key, value, *index),
+            scale=1.0,  # MaxText has scaled the query already.
+            segment_ids=segment_ids,
+            sinks=sinks,
+            context_parallel=jax_msa.ContextParallel(self.config.context_sharding, layout=layout),
         )
         weight = self.config.indexer_loss_scaling_factor
         self.indexer_loss = indexer_losses(weight * loss.mean(where=segment_ids != 0))
@@ -85,8 +91,10 @@ def main(argv: Sequence[str]) -> None:
     config, recorder = train.initialize(argv)
     if config.decoder_block.value not in DECODER_BLOCKS or config.attention_type != "global":
         raise app.UsageError(f"use attention_type=global, and a decoder_block of {DECODER_BLOCKS}")
-    if config.ici_context_parallelism * config.dcn_context_parallelism != 1:
-        raise app.UsageError("this script has no context parallelism; shard the batch or the heads")
+    if config.context_parallel_strategy != "all_gather":
+        raise app.UsageError("use context_parallel_strategy=all_gather")
+    if config.context_parallel_reorder_strategy.value == "striped":
+        raise app.UsageError("use context_parallel_reorder_strategy=dual_chunk_swap")
     if config.indexer_loss_scaling_factor <= 0:
         raise app.UsageError("set indexer_loss_scaling_factor=1, or the index branch cannot learn")
 

@@ -184,8 +184,8 @@ class SparseAttention(LayerOptions, nnx.Module):
             loss_samples: Also return a `SampledLoss`, after any selection: the index loss at about
                 this many tokens of each row. A step that logs it, and only differentiates the
                 whole loss, skips the pass that computes the whole loss's value.
-            context_parallel: Inside `jax.shard_map`, how the tokens are split over devices.
-                Without it, a shard's tokens are taken for the whole sequence.
+            context_parallel: How the sequence is split over a mesh. Without it, the tokens of `x`
+                are taken for the whole sequence, in its true order.
             decode: Append `x` to the cache and attend over that; overrides the attribute. A token
                 that does not fit in the cache has NaN for its output.
             lengths: `[B]`. When decoding, how many tokens of each row come before its padding.

@@ -31,6 +31,7 @@ ENVIRONMENT = {
 
 def train(folder, *arguments):
     """The first and the last step's metrics."""
+    folder.mkdir(exist_ok=True)
     metrics = folder / "metrics.jsonl"
     paths = {"base_output_directory": folder, "jax_cache_dir": folder, "metrics_file": metrics}
     command = [PYTHON, ROOT / "examples/train_in_maxtext.py", *TINY_RUN.split(), *arguments]
@@ -58,3 +59,12 @@ def test_the_warm_up_lowers_the_index_loss_under_tensor_parallelism(tmp_path):
         'trainable_parameters_mask=[".*indexer.*"]',
     )
     assert 0 < last["learning/indexer_loss"] < 0.9 * first["learning/indexer_loss"]
+
+
+def test_context_parallelism_gives_the_losses_of_data_parallelism(tmp_path):
+    sparse = "decoder_block=llama2", "indexer_sparse_training=true", "packing=false"
+    by_sequence = "ici_fsdp_parallelism=1", "ici_context_parallelism=2"
+    _, expected = train(tmp_path / "batch", *sparse)
+    _, actual = train(tmp_path / "sequence", *sparse, *by_sequence)
+    for name in "learning/lm_loss", "learning/indexer_loss":
+        assert actual[name] == pytest.approx(expected[name], rel=1e-3)

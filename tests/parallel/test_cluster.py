@@ -35,7 +35,7 @@ def test_sixteen_million_tokens_on_128_devices_take_16_steps_and_move_the_docume
     assert max(each.aval.size for e in on_a_device for each in e.outvars) == shard * 64 * 128
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.skipif(not importlib.util.find_spec("jax_plugins"), reason="needs JAX's CUDA plugin")
 def test_sixteen_million_tokens_on_128_h100s_fit_in_80_gb():
     command = [sys.executable, ROOT / "benchmarks/cluster.py", "memory", "--length=16M"]

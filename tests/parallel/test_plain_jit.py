@@ -52,6 +52,10 @@ def run(function, mesh, parallel, specs, case=CASE):
     return reorder(unzigzag, jax.device_get(results), parallel, shards), compiled
 
 
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
@@ -61,9 +65,9 @@ def slow(*values):
     [
         (AUTO, "sparse", RING),
         (EXPLICIT, "sparse", GATHER),
-        slow(AUTO, "warmup", ContextParallel("sequence")),
+        long(AUTO, "warmup", ContextParallel("sequence")),
         slow(EXPLICIT, "sparse", RING),
-        slow((EXPLICIT, AUTO, EXPLICIT), "sparse", RING),
+        long((EXPLICIT, AUTO, EXPLICIT), "sparse", RING),
         slow((AUTO, EXPLICIT, AUTO), "sparse", GATHER),
     ],
 )
@@ -78,8 +82,7 @@ def test_heads_sequence_and_batch_sharded_together(kind, operation, parallel):
     assert " all-to-all(" not in compiled.as_text()
 
 
-@KINDS
-@pytest.mark.slow
+@pytest.mark.parametrize("kind", [slow(AUTO), long(EXPLICIT)], ids=lambda kind: kind.name)
 def test_groups_of_shards_in_scanned_and_rematerialised_layers(kind):
     parallel = ContextParallel("sequence", "ring", "zigzag", shards_per_step=2)
 
@@ -106,17 +109,23 @@ def test_the_layer(kind):
     x, d_y = (cases.normal(seed, (*CASE.d_loss.shape, 16)) for seed in (0, 1))
     tokens = x, CASE.segment_ids, d_y, CASE.d_loss
 
-    def objective(weights, tokens, parallel=None):
+    def objective(weights, tokens, **options):
         x, segment_ids, d_y, d_loss = tokens
-        y, loss = nnx.merge(graph, weights)(x, segment_ids=segment_ids, context_parallel=parallel)
+        y, loss = nnx.merge(graph, weights)(x, segment_ids=segment_ids, **options)
         return jnp.sum(y * d_y) + jnp.sum(loss * d_loss)
 
     wanted = jit(jax.value_and_grad(objective))(weights, tokens)
-    tokens = [zigzag(each, 4) for each in tokens]
-    with jax.set_mesh(make_mesh(kind, data=2, sequence=4)):
-        tokens = jax.device_put(tokens, jax.P("data", "sequence"))
-        function = jax.value_and_grad(functools.partial(objective, parallel=GATHER))
-        actual = jit(function)(jax.device_put(weights, jax.P()), tokens)
+    tokens = [zigzag(each, 2) for each in tokens]
+    by_token = jax.P("data", "sequence")
+    options = {"context_parallel": GATHER, "out_sharding": by_token if kind == EXPLICIT else None}
+    specs = {name: jax.P(None, "heads") for name in ("query", "key", "value", "index_query")}
+    specs["out"] = jax.P("heads")
+    with jax.set_mesh(make_mesh(kind, data=2, sequence=2, heads=2)):
+        weights = jax.tree.map_with_path(
+            lambda path, array: jax.device_put(array, specs.get(path[0].key, jax.P())), weights
+        )
+        function = jax.value_and_grad(functools.partial(objective, **options))
+        actual = jit(function)(weights, jax.device_put(tokens, by_token))
     for one, other in zip(jax.tree.leaves(actual), jax.tree.leaves(wanted), strict=True):
         np.testing.assert_allclose(one, other, atol=1e-4 * np.abs(other).max())
 
