@@ -102,6 +102,19 @@ def test_arrays_that_are_not_yet_sharded(kind):
 
 
 @KINDS
+@pytest.mark.parametrize("axes", ["one", ("one", "sequence")], ids=["alone", "beside_another"])
+def test_an_axis_of_size_one_that_jax_leaves_out_of_types(kind, axes):
+    """MaxText sets this option, and has a dozen such axes."""
+    function = step(forward(context_parallel=ContextParallel(axes, "ring", "zigzag")))
+    jax.config.update("jax_remove_size_one_mesh_axis_from_type", True)
+    try:
+        with jax.set_mesh(make_mesh(kind, one=1, sequence=2)):
+            assert jax.eval_shape(function, CASE)["d_key"].shape == CASE.key.shape
+    finally:
+        jax.config.update("jax_remove_size_one_mesh_axis_from_type", False)
+
+
+@KINDS
 def test_the_layer(kind):
     sizes = {"in_features": 16, "num_heads": 4, "num_kv_heads": 2, "head_dim": 8}
     layer = jax_msa.SparseAttention(**sizes, top_k_blocks=3, block_size=10, rngs=nnx.Rngs(0))

@@ -39,7 +39,7 @@ class GatherQueries:
         results, gradients = task.over_runs(shards.run_starts(shards.index(), 1, task.key_count))
 
         def own_part_from_each_shard(array: jax.Array) -> jax.Array:
-            stacked = lax.all_gather(shards.in_shard_order(array, shards.count), shards.axes)
+            stacked = shards.stack(shards.in_shard_order(array, shards.count))
             return lax.dynamic_slice_in_dim(stacked, shards.index() * length, length, axis=2)
 
         parts = jax.tree.map(own_part_from_each_shard, task.merged(results))

@@ -110,7 +110,7 @@ class Shards:
         order = [self.axes.index(name) for name in self.mesh_order]
         devices = np.argsort(np.arange(self.count).reshape(self.sizes).transpose(order), axis=None)
         pairs = [(i, destination(i) % self.count) for i in range(self.count)]
-        return lax.ppermute(tree, self.mesh_order, devices[np.array(pairs)].tolist())
+        return lax.ppermute(tree, self._wide(self.mesh_order), devices[np.array(pairs)].tolist())
 
     def gather(self, array: jax.Array, group: int) -> jax.Array:
         """The tokens of this shard's group of `group` consecutive shards, in their true order."""
@@ -149,12 +149,20 @@ class Shards:
         explicit = sharding.mesh.explicit_axes
         return jax.sharding.auto_axes(scatter, axes=explicit, out_sharding=sharding.spec)(gathered)
 
+    def stack(self, array: jax.Array) -> jax.Array:
+        """Every shard's `array`, along a new first axis."""
+        return lax.all_gather(array, self._wide(self.axes)) if self.count > 1 else array[None]
+
     def _collective(self, group: int) -> tuple[Axes, list[list[int]] | None]:
         """The axes and `axis_index_groups` of a collective within each group of shards."""
         for first in range(len(self.axes)):
             if math.prod(self.sizes[first:]) == group:
-                return self.axes[first:], None
-        return self.axes, np.arange(self.count).reshape(-1, group).tolist()
+                return self._wide(self.axes[first:]), None
+        return self._wide(self.axes), np.arange(self.count).reshape(-1, group).tolist()
+
+    def _wide(self, axes: Axes) -> Axes:
+        """Without those of size 1, over which JAX may refuse a collective."""
+        return tuple(name for name in axes if self.sizes[self.axes.index(name)] > 1)
 
     def with_axes_bound(self, function: Callable[[], Any]) -> Any:
         """`function()`, even in a backward rule, where `vmap` has forgotten its axis's name."""
@@ -166,8 +174,9 @@ class Shards:
 
 
 def _are_bound(axes: Axes) -> bool:
+    # Not `lax.axis_size`: under a setting that MaxText makes, it answers for any axis of size 1.
     try:
-        lax.axis_size(axes)
+        jax.eval_shape(lambda: lax.axis_index(axes))
     except NameError:
         return False
     return True
