@@ -59,6 +59,17 @@ def test_a_frequent_token_s_gradient_is_summed_in_float32():
     assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
 
 
+def test_a_step_computes_the_index_loss_s_value_only_at_its_samples(model):
+    def step(model):
+        model = nnx.clone(model)
+        optimizer = nnx.Optimizer(model, DESCENT, wrt=nnx.Param)
+        return models.train_step(model, optimizer, BATCH, loss_samples=7), model
+
+    text = jax.jit(step).lower(model).compile().as_text()
+    (loop,) = (line for line in text.splitlines() if " while(" in line and "loss_terms" in line)
+    assert "f32[2,7,1]" in loop
+
+
 def test_a_view_sets_the_mode(model):
     dense = logits(nnx.view(model, mode="dense"), TOKENS, None)
     assert_close(dense, logits(model, TOKENS, "dense"))
