@@ -60,7 +60,7 @@ def pytest_configure(config):
     alone = config.getoption("--long") and not config.getoption("numprocesses", None)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", str(alone).lower())
     if alone and "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.97")
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.98")
 
 
 @pytest.fixture(params=["xla", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -91,7 +91,7 @@ def run(arguments: argparse.Namespace) -> int:
     for case in selected:
         cases.check_recording(case, recording)
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.97")  # a million tokens need it all
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.98")  # a million tokens need it all
 
     benchmark = Benchmark(arguments, recording)
     with contextlib.ExitStack() as stack:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
+from jax_msa.core.by_product import prefer_by_product
 from jax_msa.core.promotion import usual_promotion
 from jax_msa.core.remat import CONTEXT
 from jax_msa.primitives import LossCotangent, OutputCotangent, Primitives, Visibility
@@ -62,7 +63,7 @@ def attention(
     settings: Settings, inputs: Inputs, blocks: jax.Array | None, visibility: Visibility
 ) -> Outputs:
     """Attention over `blocks`, or over all visible keys if that is None."""
-    return _evaluate(settings, inputs, blocks, visibility)
+    return _evaluate(settings, inputs, blocks, visibility, with_index_lse=False)[0]
 
 
 def divergence(
@@ -71,8 +72,8 @@ def divergence(
     lse: jax.Array,
     blocks: jax.Array | None,
     visibility: Visibility,
-) -> jax.Array:
-    """Each index head's KL divergence, `[B, T, Hi]`. This is the value alone, with no gradient."""
+) -> tuple[jax.Array, jax.Array]:
+    """Each index head's KL divergence and LSE, `[B, T, Hi]`: values alone, with no gradient."""
     assert inputs.index_query is not None
     assert inputs.index_key is not None
     cross, mass, index_lse = settings.primitives.loss_terms(
@@ -87,40 +88,47 @@ def divergence(
         scale=settings.scale,
         index_scale=settings.index_scale,
     )
-    return jnp.where(index_lse == -jnp.inf, 0, cross + mass * index_lse + (1 - mass))
+    return jnp.where(index_lse == -jnp.inf, 0, cross + mass * index_lse + (1 - mass)), index_lse
 
 
 def _evaluate(
-    settings: Settings, inputs: Inputs, blocks: jax.Array | None, visibility: Visibility
-) -> Outputs:
-    query, key, value, *_ = inputs
+    settings: Settings,
+    inputs: Inputs,
+    blocks: jax.Array | None,
+    visibility: Visibility,
+    with_index_lse: bool,
+) -> tuple[Outputs, jax.Array | None]:
+    """The results and, if wanted, the index scores' LSE, which the loss's gradient needs."""
+    query, key, value, index_query, index_key = inputs
     out, lse = settings.primitives.attend(
         query, key, value, blocks, visibility, block_size=settings.block_size, scale=settings.scale
     )
     out, lse = checkpoint_name(out, CONTEXT), checkpoint_name(lse, CONTEXT)
-    if inputs.index_query is None:
-        return Outputs(out, lse, None)
-    loss = divergence(settings, inputs, lse, blocks, visibility)
-    return Outputs(out, lse, checkpoint_name(loss, CONTEXT))
+    if index_query is None or index_key is None:
+        return Outputs(out, lse, None), None
+    loss, index_lse = divergence(settings, inputs, lse, blocks, visibility)
+    if not with_index_lse:
+        return Outputs(out, lse, checkpoint_name(loss, CONTEXT)), None
+    alone = settings.primitives.index_lse(
+        index_query,
+        index_key,
+        blocks,
+        visibility,
+        block_size=settings.block_size,
+        index_scale=settings.index_scale,
+    )
+    # The loss's own LSE would keep the teacher's pass alive in a step that does not read the loss.
+    # In one that does, it saves a pass, and has XLA finish the loss before the gradients, which
+    # may then overwrite donated operands.
+    loss, index_lse = prefer_by_product(loss, index_lse, alone)
+    return Outputs(out, lse, checkpoint_name(loss, CONTEXT)), checkpoint_name(index_lse, CONTEXT)
 
 
 @usual_promotion()
 def _forward(settings: Settings, *primals: Any) -> tuple[Outputs, Residuals]:
     inputs, blocks, visibility = custom_vjp_primal_tree_values(primals)
-    outputs = _evaluate(settings, inputs, blocks, visibility)
     perturbed = [primal is not None and primal.perturbed for primal in primals[0]]
-    index_lse = None
-    if any(perturbed[3:]):
-        # `loss_terms` has this too, but saving that one would keep the teacher's pass alive.
-        index_lse = settings.primitives.index_lse(
-            inputs.index_query,
-            inputs.index_key,
-            blocks,
-            visibility,
-            block_size=settings.block_size,
-            index_scale=settings.index_scale,
-        )
-        index_lse = checkpoint_name(index_lse, CONTEXT)
+    outputs, index_lse = _evaluate(settings, inputs, blocks, visibility, any(perturbed[3:]))
     out = outputs.out if any(perturbed[:3]) else None
     return outputs, Residuals(inputs, blocks, visibility, outputs.lse, out, index_lse)
 

@@ -58,7 +58,7 @@ def sample_loss(
     per_query: Any = inputs.query, inputs.index_query, lse, blocks, visibility
     query, index_query, lse, blocks, visibility = jax.tree.map(pick, per_query)
     inputs = inputs._replace(query=query, index_query=index_query)
-    divergence = autodiff.divergence(settings, inputs, lse, blocks, visibility)
+    divergence, _ = autodiff.divergence(settings, inputs, lse, blocks, visibility)
     (loss,) = put_back(divergence.mean(axis=2))
     (marks,) = put_back(jnp.ones_like(visibility.position, jnp.float32))
     return SampledLoss(loss, marks > 0)

@@ -64,7 +64,7 @@ POLICIES = [
     pytest.param(jax_msa.save_selection, {"attend": 2, "loss_terms": 2}, id="selection"),
     pytest.param(jax_msa.save_context, {}, id="context"),
 ]
-ONCE = {"top_blocks": 1, "attend": 1, "index_lse": 1, "loss_terms": 1, "gradients": 1}
+ONCE = {"top_blocks": 1, "attend": 1, "loss_terms": 1, "gradients": 1}  # and no `index_lse`
 
 
 @pytest.mark.parametrize(("policy", "repeated"), POLICIES)
@@ -82,6 +82,24 @@ def test_a_step_that_only_differentiates_the_loss_does_not_compute_it(implementa
         function = scanned_layers(function, getattr(jax_msa, remat, None))
     calls = count_calls(gradient_step(function), problem_for(implementation))
     assert (calls["loss_terms"], calls["index_lse"], calls["gradients"]) == (0, 1, 1)
+
+
+def test_an_unread_loss_is_not_computed_in_a_mapped_training_loop():
+    def descend(case):
+        def update(_, index_key):
+            return index_key - step(forward())(case.replace(index_key=index_key))["d_index_key"]
+
+        starts = jnp.stack([case.index_key, -case.index_key])
+        return jax.vmap(lambda start: jax.lax.fori_loop(0, 3, update, start))(starts)
+
+    calls = count_calls(descend, problem())
+    assert (calls["loss_terms"], calls["index_lse"]) == (0, 1)
+
+
+def test_the_gradients_do_not_depend_on_reading_the_loss(implementation):
+    case = problem_for(implementation)
+    expected = {name: x for name, x in plain_step(implementation)(case).items() if name != "loss"}
+    assert_same(jax.jit(gradient_step(forward(implementation=implementation)))(case), expected)
 
 
 def test_an_unused_loss_costs_nothing(implementation):

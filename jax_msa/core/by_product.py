@@ -1,0 +1,56 @@
+"""Takes a value from a costly pass if the program runs that pass anyway, and else from a cheap one.
+
+Whether it does is known only once JAX removes dead code, so this is a primitive with a rule for
+that. JAX removes none from the body of a `while_loop`, where the costly pass therefore stays.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core.primitives import copy_p
+from jax.interpreters import batching, mlir, partial_eval
+
+
+def prefer_by_product(
+    product: jax.Array, by_product: jax.Array, alone: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """`product`, and `by_product` if the program reads `product`, or else its equal `alone`."""
+    product, chosen = _choice.bind(product, by_product, alone)
+    return product, chosen
+
+
+def _choose(product: Any, by_product: Any, alone: Any) -> list[Any]:
+    """What runs if both results are read. XLA then drops the pass that gives `alone`."""
+    return [product, by_product]
+
+
+def _remove_dead_code(read: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    """Which operands are needed, and the equation that remains."""
+    product_is_read, chosen_is_read = read
+    if product_is_read and chosen_is_read:
+        # `alone` stays for now, since a later pass may find that `product` is dead after all.
+        return [True] * 3, eqn
+    needed = [product_is_read, False, chosen_is_read]
+    if not any(read):
+        return needed, None
+    source, target = eqn.invars[needed.index(True)], eqn.outvars[list(read).index(True)]
+    return needed, eqn.replace(primitive=copy_p, invars=[source], outvars=[target])
+
+
+def _map(axis: Any, arrays: Any, mapped_axes: Any) -> tuple[Any, list[int]]:
+    spread = (
+        batching.bdim_at_front(array, each, axis.size, axis.explicit_mesh_axis)
+        for array, each in zip(arrays, mapped_axes, strict=True)
+    )
+    return _choice.bind(*spread), [0, 0]
+
+
+_choice = Primitive("prefer_by_product")
+_choice.multiple_results = True
+_choice.def_impl(_choose)
+_choice.def_abstract_eval(_choose)
+mlir.register_lowering(_choice, lambda _, *arrays: _choose(*arrays))
+batching.fancy_primitive_batchers[_choice] = _map
+partial_eval.dce_rules[_choice] = _remove_dead_code
