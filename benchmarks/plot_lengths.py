@@ -5,6 +5,7 @@ python benchmarks/plot_lengths.py results.jsonl --output step_time.png
 """
 
 import argparse
+import collections
 import json
 from pathlib import Path
 from typing import Any
@@ -30,10 +31,11 @@ def read_steps(paths: list[Path]) -> Rows:
 
 
 def draw(rows: Rows) -> Figure:
-    """A panel for each shape. Where a case was run twice, the later row counts."""
-    shapes = sorted({row["shape"] for row in rows})
+    """A panel for each shape that has a curve. Where a case was run twice, the later row counts."""
+    points = collections.Counter(shape for shape, _ in {(r["shape"], r["length"]) for r in rows})
+    shapes = sorted([shape for shape in points if points[shape] > 1] or points)
     figure = Figure(figsize=(5.5 * len(shapes), 4.2), layout="constrained")
-    figure.suptitle(f"One training step on {rows[0]['device']}")
+    figure.suptitle(f"One attention operation, forward and backward, on {rows[0]['device']}")
     panels = figure.subplots(1, len(shapes), sharey=True, squeeze=False)[0]
     for shape, panel in zip(shapes, panels, strict=True):
         for key, label, style in [("dense_ms", "cuDNN, dense", "s--k"), ("ms", "jax_msa", "o-C0")]:
