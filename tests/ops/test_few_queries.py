@@ -64,9 +64,9 @@ def test_a_step_on_a_gpu_has_no_loop_and_no_sort():
 
 
 def test_a_large_batch_does_not_gather_all_its_blocks_at_once():
-    """That would take 16 GiB, for a cache of 2 GiB."""
+    """That would take 16 GiB. In float32, since jax 0.10 widens a whole bfloat16 cache on a CPU."""
     query, key, value, *_ = M3.shapes(256, 8, 4096)
-    operands = [jax.ShapeDtypeStruct(shape, M3.dtype) for shape in (query, key, value)]
+    operands = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (query, key, value)]
     blocks = jax.ShapeDtypeStruct((256, 8, M3.index_heads, M3.top_k_blocks), jnp.int32)
     step = jax.jit(functools.partial(jax_msa.block_sparse_attention, implementation="xla"))
     assert step.lower(*operands, blocks).compile().memory_analysis().temp_size_in_bytes < 2**31
