@@ -26,8 +26,9 @@ def _choose(product: Any, by_product: Any, alone: Any) -> list[Any]:
     return [product, by_product]
 
 
-def _remove_dead_code(read: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _remove_dead_code(read: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     """Which operands are needed, and the equation that remains."""
+    eqn: JaxprEqn = rest[-1]  # jax 0.12 passes the operands' liveness before it.
     product_is_read, chosen_is_read = read
     if product_is_read and chosen_is_read:
         # `alone` stays for now, since a later pass may find that `product` is dead after all.
