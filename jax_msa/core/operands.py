@@ -76,7 +76,7 @@ def check(
     operands = Operands(**arrays)
     if (offset := operands.query_offset) is None:
         return operands
-    batch = len(operands.leading[0])
+    batch = operands.leading[0].shape[0]
     if offset.shape not in ((), (batch,)):
         raise ValueError(
             f"query_offset has shape {offset.shape}; it must be a scalar or [B] with B = {batch}."

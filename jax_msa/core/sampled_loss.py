@@ -49,7 +49,7 @@ def sample_loss(
     tokens = _spread(min(-(-samples // all_runs), run_length), run_length)
 
     def pick(array: jax.Array) -> jax.Array:
-        by_run = array.reshape(len(array), runs, run_length, *array.shape[2:])
+        by_run = array.reshape(array.shape[0], runs, run_length, *array.shape[2:])
         return lax.collapse(jnp.take(by_run, tokens, axis=2, mode="clip"), 1, 3)
 
     # The transpose of `pick` returns values to their tokens, with zeros between.

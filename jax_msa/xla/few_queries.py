@@ -27,12 +27,16 @@ ACCELERATOR_WINDOW = 2**18  # for all rows together
 
 
 def can_select(index_query: jax.Array, index_key: jax.Array, block_size: int) -> bool:
+    if jax.export.is_symbolic_dim(index_key.shape[0]):  # The window's size depends on the batch.
+        return False
     fits_window = block_size <= min(index_key.shape[1], CPU_WINDOW // 2)
     return index_query.shape[1] <= MAX_QUERIES and fits_window
 
 
 def can_attend(blocks: jax.Array, key: jax.Array, block_size: int) -> bool:
     batch, queries, index_heads, slots = blocks.shape
+    if jax.export.is_symbolic_dim(batch):  # Nothing bounds what it would gather.
+        return False
     _, key_count, kv_heads, channels = key.shape
     gathered = queries * slots * min(block_size, key_count)
     elements = batch * max(index_heads, kv_heads) * gathered * channels

@@ -149,6 +149,7 @@ def test_the_layer(kind):
         (ContextParallel("context"), "names the axis 'context', but the mesh is"),
         (ContextParallel(("data", "sequence")), "all auto, all explicit or all manual"),
         (GATHER, "into 8 equal pieces, but it has 20 tokens"),
+        (ContextParallel("data", "ring", shards_per_step=3), "divide the number of shards, 2"),
     ],
 )
 def test_a_mesh_that_does_not_fit(parallel, message):

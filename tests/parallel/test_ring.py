@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax.sharding import AbstractMesh, AxisType
 
-from jax_msa import ContextParallel
+from jax_msa import ContextParallel, warmup_attention
 from jax_msa.core.context_parallel.exchange import Task
 from jax_msa.core.context_parallel.joined_runs import JoinedRuns
 from jax_msa.core.context_parallel.shards import Shards
@@ -114,6 +114,16 @@ def test_shards_per_step_must_divide_the_shards():
     function = context_parallel("sparse", make_mesh(sequence=4), ring(shards_per_step=3))
     with pytest.raises(ValueError, match=r"shards_per_step is 3.*number of shards, 4"):
         jax.eval_shape(function, PACKED)
+
+
+def test_the_default_steps_allow_a_symbolic_batch():
+    (batch,) = jax.export.symbolic_shape("batch")
+    sizes = (5, 8), (1, 8), (1, 8), (1, 2), (1, 2)  # No whole number of shards fills the budget.
+    operands = [jax.ShapeDtypeStruct((batch, 64, *each), jnp.float32) for each in sizes]
+    function = functools.partial(warmup_attention, context_parallel=ring())
+    specs = dict.fromkeys(("in_specs", "out_specs"), jax.P(None, "sequence"))
+    out, _ = jax.eval_shape(jax.shard_map(function, mesh=make_mesh(sequence=8), **specs), *operands)
+    assert out.shape == operands[0].shape
 
 
 def abstract_case(configuration, length, sharding=None):

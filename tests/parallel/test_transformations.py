@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import jax_msa
-from tests.support import ROOT
+from tests.support import ROOT, cases
 from tests.support.programs import (
+    TINY,
     assert_same,
     count_calls,
     forward,
@@ -148,6 +149,23 @@ def test_export_survives_serialisation(implementation):
     exported = jax.export.export(function, disabled_checks=checks)(*leaves)
     restored = jax.export.deserialize(exported.serialize())
     assert_same(restored.call(*leaves), plain_step(implementation)(case))
+
+
+def test_an_export_with_a_symbolic_batch():
+    """Few queries, whose direct path depends on the batch's size, and every per-row argument."""
+    rows = cases.documents([24], [5, 19], [24])
+    case = cases.draw(TINY, 3, 2, 24, segment_ids=rows, query_offset=np.int32([22, 9, 0]))
+    names = *cases.OPERANDS, "segment_ids", "query_offset"
+    arrays = {name: getattr(case, name) for name in names}
+
+    @jax.jit
+    def function(arrays):
+        options = {"top_k_blocks": 2, "block_size": 4, "loss_samples": 2, "implementation": "xla"}
+        out, loss, sampled = jax_msa.sparse_attention(**arrays, **options)
+        return {"out": out, "loss": loss, "sampled": sampled.loss}
+
+    exported = jax.export.export(function)(jax.export.symbolic_args_specs(arrays, "batch, ..."))
+    assert_same(exported.call(arrays), function(arrays))
 
 
 CACHED_PROGRAM = """

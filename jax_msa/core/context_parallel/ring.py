@@ -44,6 +44,11 @@ class Ring:
 
     @classmethod
     def of(cls, shards: Shards, operands: Operands, block_size: int) -> "Ring":
+        # Not left to `run`, which on an auto mesh is traced only inside XLA's compiler.
+        if (group := shards.parallel.shards_per_step) and shards.count % group:
+            raise ValueError(
+                f"shards_per_step is {group}; it must divide the number of shards, {shards.count}."
+            )
         types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), operands)
         return cls(shards, JoinedRuns.of(shards, operands, block_size), types)
 
@@ -118,11 +123,6 @@ class Ring:
         if parallel.gather_axis is not None:
             return math.prod(self.shards.sizes[-len(as_axes(parallel.gather_axis)) :])
         if parallel.shards_per_step is not None:
-            if count % parallel.shards_per_step:
-                raise ValueError(
-                    f"shards_per_step is {parallel.shards_per_step}; it must divide the number "
-                    f"of shards, {count}."
-                )
             return parallel.shards_per_step
         query, key = types.leading
         # By the second bound, the backward pass of few shards never holds every key's gradient.
@@ -135,6 +135,6 @@ class Ring:
 
 
 def _bytes(*types: Any, with_gradients: bool = False) -> int:
-    arrays = [each for each in types if each is not None]
-    gradients = sum(each.size * max(each.dtype.itemsize, 4) for each in arrays)
-    return sum(each.size * each.dtype.itemsize for each in arrays) + with_gradients * gradients
+    """Of one batch row, since an export's batch may be symbolic."""
+    rows = [(math.prod(each.shape[1:]), each.dtype.itemsize) for each in types if each is not None]
+    return sum(size * (itemsize + with_gradients * max(itemsize, 4)) for size, itemsize in rows)
