@@ -108,8 +108,8 @@ def _encode(pieces: documents.Pieces, model: models.Decoder) -> Iterator[np.ndar
 def _repeat_spans(rng: np.random.Generator, tokens: np.ndarray, segment_ids: np.ndarray) -> None:
     """Copy short spans to later places in their documents. Half are made of random tokens first.
 
-    The model predicts a copy by looking up its source. That sets its retrieval heads to work, which
-    plain text seldom does, and the index branch can only learn what the attention shows it.
+    The model predicts a copy by looking up its source. That sets its retrieval heads to work even
+    in text that never repeats itself, and the index branch learns only what the attention shows it.
     """
     distinct = np.unique(tokens)
     for _ in range(len(tokens) // TOKENS_PER_REPEAT):
