@@ -48,14 +48,26 @@ class Outputs(NamedTuple):
 
 
 class Residuals(NamedTuple):
-    """`out` and `index_lse` are None if no operand of their branch is being differentiated."""
+    """`out` and `index_lse` are `_NOT_SAVED` if no operand of their branch is differentiated."""
 
     inputs: Inputs
     blocks: jax.Array | None
     visibility: Visibility
     lse: jax.Array
-    out: jax.Array | None
-    index_lse: jax.Array | None
+    out: jax.Array
+    index_lse: jax.Array
+
+
+_NOT_SAVED: Any = False
+"""A scalar, where None would change the residuals' tree.
+
+JAX remembers only the latest tree of a traced `custom_vjp`, and uses it for every choice of
+differentiated operands.
+"""
+
+
+def _is_saved(residual: jax.Array) -> bool:
+    return jnp.ndim(residual) > 0
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -129,7 +141,8 @@ def _forward(settings: Settings, *primals: Any) -> tuple[Outputs, Residuals]:
     inputs, blocks, visibility = custom_vjp_primal_tree_values(primals)
     perturbed = [primal is not None and primal.perturbed for primal in primals[0]]
     outputs, index_lse = _evaluate(settings, inputs, blocks, visibility, any(perturbed[3:]))
-    out = outputs.out if any(perturbed[:3]) else None
+    out = outputs.out if any(perturbed[:3]) else _NOT_SAVED
+    index_lse = _NOT_SAVED if index_lse is None else index_lse
     return outputs, Residuals(inputs, blocks, visibility, outputs.lse, out, index_lse)
 
 
@@ -165,7 +178,7 @@ def _backward(settings: Settings, saved: Residuals, cotangents: Any) -> tuple[An
 def _output_cotangent(
     saved: Residuals, d_out: jax.Array | None, d_lse: jax.Array | None
 ) -> OutputCotangent | None:
-    if saved.out is None or (d_out is None and d_lse is None):
+    if not _is_saved(saved.out) or (d_out is None and d_lse is None):
         return None
     if d_out is None:
         d_out, delta = jnp.zeros_like(saved.out), jnp.zeros_like(saved.lse)
@@ -178,9 +191,11 @@ def _output_cotangent(
 
 
 def _loss_cotangent(saved: Residuals, d_divergence: jax.Array | None) -> LossCotangent | None:
-    *_, index_query, index_key = saved.inputs
-    if index_query is None or index_key is None or saved.index_lse is None or d_divergence is None:
+    if not _is_saved(saved.index_lse) or d_divergence is None:
         return None
+    *_, index_query, index_key = saved.inputs
+    assert index_query is not None
+    assert index_key is not None
     return LossCotangent(index_query, index_key, saved.index_lse, d_divergence)
 
 

@@ -103,6 +103,26 @@ def test_the_gradients_do_not_depend_on_reading_the_loss(implementation):
     assert_same(jax.jit(gradient_step(forward(implementation=implementation)))(case), expected)
 
 
+def test_one_process_differentiates_different_operands_in_turn():
+    """As a warm-up of the index branch and then a fine-tuning do. All share one traced call."""
+    case = problem()
+    expected = plain_step("xla")(case)
+    branches = cases.OPERANDS[:3], cases.OPERANDS[3:]
+
+    def objective(inputs):
+        results = forward()(case.replace(**inputs))
+        total = jnp.vdot(results["out"], case.d_out) + jnp.vdot(results["loss"], case.d_loss)
+        return total, results
+
+    main, index = ({name: getattr(case, name) for name in names} for names in branches)
+    for inputs in (main, index, main | index):
+        jax.eval_shape(jax.grad(objective, has_aux=True), inputs)
+    for inputs in (main, index):
+        gradients, actual = jax.jit(jax.grad(jax.checkpoint(objective), has_aux=True))(inputs)
+        actual |= {f"d_{name}": gradient for name, gradient in gradients.items()}
+        assert_same(actual, {name: expected[name] for name in actual})
+
+
 def test_an_unused_loss_costs_nothing(implementation):
     case = problem_for(implementation).replace(d_loss=None)
 
