@@ -37,7 +37,7 @@ KEPT = (10 / (2 * np.pi) - 1) / 3  # The third pair turns 1.6 times, between Lla
     ids=["unscaled", "linear", "llama3", "yarn", "given"],
 )
 def test_angles_are_exact_at_sixteen_million(scaling, given, frequencies, gain):
-    position, x = 2**24 - 1, np.repeat([1.0, 0], 4).reshape(1, 1, 1, 8)
+    position, x = 2**24 - 1, np.repeat(np.float32([1, 0]), 4).reshape(1, 1, 1, 8)
     turned = jax.jit(lambda at: rotate(x, at, 8, THETA, scaling, given))(np.array([[position]]))
     angles = position * frequencies
     assert_close(turned.ravel(), gain * np.concatenate([np.cos(angles), np.sin(angles)]), 2e-6)

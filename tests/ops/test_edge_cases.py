@@ -157,7 +157,7 @@ def test_a_hot_block_costs_the_jnp_implementation_no_more_tiles():
 
     def tiles(other):
         blocks = np.stack([other, tokens // 128], axis=-1)[:, :, None].astype(np.int32)
-        sizes = {"lanes": 1, "key_count": tokens.size, "block_size": 128}
+        sizes = {"index_heads": 1, "key_count": tokens.size, "block_size": 128}
         return for_each_tile(lambda count, _: count + 1, np.int32(0), blocks, visibility, **sizes)
 
     earlier = np.random.default_rng(0).integers(np.maximum(tokens // 128, 1))

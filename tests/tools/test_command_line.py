@@ -97,6 +97,7 @@ def test_compile_fails_if_the_cache_cannot_be_written(monkeypatch, capsys, tmp_p
 )
 def test_compile_only_covers_what_the_command_runs(monkeypatch, arguments, operations):
     asked = []
+    monkeypatch.setattr(support, "architecture", lambda: "sm_90a")
     monkeypatch.setattr(COMMANDS[arguments[0]], "fill_cache", asked.extend)
     assert main([*arguments, "--compile-only"]) == 0
     assert [(each.operation, each.implementation) for each in asked] == [
