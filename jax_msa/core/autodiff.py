@@ -14,6 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jax_msa.core.by_product import prefer_by_product
+from jax_msa.core.mapping import mapped_together
 from jax_msa.core.promotion import usual_promotion
 from jax_msa.core.remat import CONTEXT
 from jax_msa.primitives import LossCotangent, OutputCotangent, Primitives, Visibility
@@ -48,7 +49,11 @@ class Outputs(NamedTuple):
 
 
 class Residuals(NamedTuple):
-    """`out` and `index_lse` are `_NOT_SAVED` if no operand of their branch is differentiated."""
+    """If no operand of a branch is differentiated, a stand-in of another rank replaces its array.
+
+    None cannot say so. JAX traces `_forward` for each choice of differentiated operands, but keeps
+    only the latest residuals' tree and `vmap` axes, so those must be the same for every choice.
+    """
 
     inputs: Inputs
     blocks: jax.Array | None
@@ -57,17 +62,13 @@ class Residuals(NamedTuple):
     out: jax.Array
     index_lse: jax.Array
 
+    @property
+    def has_out(self) -> bool:
+        return self.out.ndim == 4
 
-_NOT_SAVED: Any = False
-"""A scalar, where None would change the residuals' tree.
-
-JAX remembers only the latest tree of a traced `custom_vjp`, and uses it for every choice of
-differentiated operands.
-"""
-
-
-def _is_saved(residual: jax.Array) -> bool:
-    return jnp.ndim(residual) > 0
+    @property
+    def has_index_lse(self) -> bool:
+        return self.index_lse.ndim == 3
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -115,6 +116,8 @@ def _evaluate(
     out, lse = settings.primitives.attend(
         query, key, value, blocks, visibility, block_size=settings.block_size, scale=settings.scale
     )
+    if index_query is not None and index_key is not None:
+        out, lse, *_ = mapped_together(out, lse, index_query, index_key)
     out, lse = checkpoint_name(out, CONTEXT), checkpoint_name(lse, CONTEXT)
     if index_query is None or index_key is None:
         return Outputs(out, lse, None), None
@@ -141,8 +144,9 @@ def _forward(settings: Settings, *primals: Any) -> tuple[Outputs, Residuals]:
     inputs, blocks, visibility = custom_vjp_primal_tree_values(primals)
     perturbed = [primal is not None and primal.perturbed for primal in primals[0]]
     outputs, index_lse = _evaluate(settings, inputs, blocks, visibility, any(perturbed[3:]))
-    out = outputs.out if any(perturbed[:3]) else _NOT_SAVED
-    index_lse = _NOT_SAVED if index_lse is None else index_lse
+    # Each stand-in is saved anyway, and so takes no memory.
+    out = outputs.out if any(perturbed[:3]) else outputs.lse
+    index_lse = outputs.out if index_lse is None else index_lse
     return outputs, Residuals(inputs, blocks, visibility, outputs.lse, out, index_lse)
 
 
@@ -178,7 +182,7 @@ def _backward(settings: Settings, saved: Residuals, cotangents: Any) -> tuple[An
 def _output_cotangent(
     saved: Residuals, d_out: jax.Array | None, d_lse: jax.Array | None
 ) -> OutputCotangent | None:
-    if not _is_saved(saved.out) or (d_out is None and d_lse is None):
+    if not saved.has_out or (d_out is None and d_lse is None):
         return None
     if d_out is None:
         d_out, delta = jnp.zeros_like(saved.out), jnp.zeros_like(saved.lse)
@@ -191,7 +195,7 @@ def _output_cotangent(
 
 
 def _loss_cotangent(saved: Residuals, d_divergence: jax.Array | None) -> LossCotangent | None:
-    if not _is_saved(saved.index_lse) or d_divergence is None:
+    if not saved.has_index_lse or d_divergence is None:
         return None
     *_, index_query, index_key = saved.inputs
     assert index_query is not None

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import JaxprEqn
 from jax.extend.core.primitives import copy_p
-from jax.interpreters import batching, mlir, partial_eval
+from jax.interpreters import partial_eval
+
+from jax_msa.core.mapping import passive_primitive
 
 
 def prefer_by_product(
@@ -40,18 +42,5 @@ def _remove_dead_code(read: Sequence[bool], *rest: Any) -> tuple[list[bool], Jax
     return needed, eqn.replace(primitive=copy_p, invars=[source], outvars=[target])
 
 
-def _map(axis: Any, arrays: Any, mapped_axes: Any) -> tuple[Any, list[int]]:
-    spread = (
-        batching.bdim_at_front(array, each, axis.size, axis.explicit_mesh_axis)
-        for array, each in zip(arrays, mapped_axes, strict=True)
-    )
-    return _choice.bind(*spread), [0, 0]
-
-
-_choice = Primitive("prefer_by_product")
-_choice.multiple_results = True
-_choice.def_impl(_choose)
-_choice.def_abstract_eval(_choose)
-mlir.register_lowering(_choice, lambda _, *arrays: _choose(*arrays))
-batching.fancy_primitive_batchers[_choice] = _map
+_choice = passive_primitive("prefer_by_product", _choose)
 partial_eval.dce_rules[_choice] = _remove_dead_code

@@ -26,8 +26,8 @@ from tests.support.programs import (
 
 
 @functools.cache
-def plain_step(implementation):
-    return jax.jit(step(forward(implementation=implementation)))
+def plain_step(implementation, operation="sparse"):
+    return jax.jit(step(forward(operation, implementation)))
 
 
 def stack(*trees):
@@ -47,6 +47,24 @@ def test_vmap_of_grad_with_some_operands_mapped(implementation, mapped):
     actual = jax.jit(jax.vmap(lambda fields: function(case.replace(**fields))))(stack(*variants))
     expected = [plain_step(implementation)(case.replace(**fields)) for fields in variants]
     assert_same(actual, stack(*expected))
+
+
+@pytest.mark.parametrize("mapped", ["index_query", "index_key", "value", "sinks"])
+def test_grad_of_vmap_sums_the_gradients_of_shared_operands(mapped):
+    """In warm-up the output does not depend on the index branch, and sinks join after attention."""
+    case = problem().replace(sinks=cases.normal(1, TINY.query_heads))
+    values = np.stack([getattr(case, mapped) * factor for factor in (1, -0.5)])
+
+    def summed(case):
+        def one(value):
+            return forward("warmup")(case.replace(**{mapped: value}))
+
+        return jax.tree.map(lambda x: x.sum(axis=0), jax.vmap(one)(values))
+
+    each = [plain_step("xla", "warmup")(case.replace(**{mapped: value})) for value in values]
+    actual, expected = jax.jit(step(summed))(case), jax.tree.map(np.add, *each)
+    del actual[f"d_{mapped}"], expected[f"d_{mapped}"]
+    assert_same(actual, expected)
 
 
 def test_grad_through_scan_of_checkpoint(implementation):
@@ -103,14 +121,18 @@ def test_the_gradients_do_not_depend_on_reading_the_loss(implementation):
     assert_same(jax.jit(gradient_step(forward(implementation=implementation)))(case), expected)
 
 
-def test_one_process_differentiates_different_operands_in_turn():
+@pytest.mark.parametrize("mapped", [False, True])
+def test_one_process_differentiates_different_operands_in_turn(mapped):
     """As a warm-up of the index branch and then a fine-tuning do. All share one traced call."""
     case = problem()
     expected = plain_step("xla")(case)
     branches = cases.OPERANDS[:3], cases.OPERANDS[3:]
 
+    def by_row(row):
+        return jax.tree.map(lambda x: x[0], forward()(jax.tree.map(lambda x: x[None], row)))
+
     def objective(inputs):
-        results = forward()(case.replace(**inputs))
+        results = (jax.vmap(by_row) if mapped else forward())(case.replace(**inputs))
         total = jnp.vdot(results["out"], case.d_out) + jnp.vdot(results["loss"], case.d_loss)
         return total, results
 
