@@ -94,6 +94,18 @@ def test_groups_of_shards_in_scanned_and_rematerialised_layers(kind):
     assert_same(results, jit(layers())(CASE))
 
 
+@pytest.mark.parametrize("data", [1, 2])
+@pytest.mark.parametrize(
+    "parallel", [GATHER, ContextParallel("sequence", "ring", "zigzag", shards_per_step=2)]
+)
+def test_gradients_beside_an_explicit_axis_that_splits_nothing(parallel, data):
+    mesh = make_mesh(EXPLICIT, data=data, sequence=4)
+    case = place(CASE, mesh, specs_of(CASE, sequence="sequence"))
+    with jax.set_mesh(mesh):
+        lowered = jax.jit(step(forward(context_parallel=parallel))).lower(case)
+    assert "reduce_scatter" in lowered.as_text()
+
+
 @KINDS
 def test_arrays_that_are_not_yet_sharded(kind):
     function = forward(context_parallel=GATHER)

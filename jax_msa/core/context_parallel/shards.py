@@ -143,9 +143,9 @@ class Shards:
 
         gathered = self.in_shard_order(gathered, group)
         sharding = jax.typeof(gathered).sharding
-        if not any(sharding.spec):
+        if not sharding.mesh.explicit_axes:
             return scatter(gathered)
-        # JAX cannot lower `psum_scatter` on an array that explicit axes split.
+        # JAX cannot lower `psum_scatter` while any axis of the mesh is explicit.
         explicit = sharding.mesh.explicit_axes
         return jax.sharding.auto_axes(scatter, axes=explicit, out_sharding=sharding.spec)(gathered)
 
