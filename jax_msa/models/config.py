@@ -83,6 +83,8 @@ class Config:
 
         dense = {name: value for name, value in config.items() if name != SECTION}
         others = {name: value for name, value in options.items() if name not in _ROPE_OPTIONS}
+        if not others.get("index_branch", True):
+            others.setdefault("mode", "dense")
         try:
             if options.keys() & _ROPE_OPTIONS:
                 dense = _with_rope(dense, options)

@@ -56,8 +56,13 @@ def restore(folder: Path, model: Decoder) -> None:
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
     targets = jax.tree.map(target, nnx.to_pure_dict(nnx.state(model)))
-    with ocp.StandardCheckpointer() as checkpointer:
+    wanted = ocp.args.PyTreeRestore(
+        targets,
+        restore_args=ocp.checkpoint_utils.construct_restore_args(targets),
+        partial_restore=not model.blocks.attention.index_branch,
+    )
+    with ocp.PyTreeCheckpointer() as checkpointer:
         try:
-            nnx.update(model, checkpointer.restore(folder.absolute() / "parameters", targets))
+            nnx.update(model, checkpointer.restore(folder.absolute() / "parameters", args=wanted))
         except (OSError, ValueError) as error:
             raise CheckpointError(f"cannot read {folder / 'parameters'}: {error}") from error

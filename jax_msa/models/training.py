@@ -53,7 +53,7 @@ def train_step(
     optimizer: "nnx.Optimizer[Decoder]",
     batch: Batch,
     *,
-    mode: str = "sparse",
+    mode: str | None = None,
     context_parallel: ContextParallel | None = None,
     remat: Policy = save_context,
     loss_samples: int = 256,

@@ -48,7 +48,9 @@ def test_a_saved_model_reopens_as_sparse_with_its_dense_files_unchanged(
 
 def test_a_converted_model_opens_as_the_dense_one(model, tmp_path):
     models.save_pretrained(model, tmp_path)
-    models.save_pretrained(models.from_pretrained(tmp_path, index_branch=False), tmp_path)
+    dense = models.from_pretrained(tmp_path, index_branch=False)
+    assert dense.blocks.attention.mode == "dense"
+    models.save_pretrained(dense, tmp_path)
     assert not models.is_converted(tmp_path)
     assert not (tmp_path / "index_branch.safetensors").exists()
 
@@ -129,6 +131,8 @@ def test_a_folder_of_version_0_1_opens_whole(dense_folder, tmp_path):
         assert {name: getattr(model.blocks.attention, name) for name in options} == options
         assert model.norm.epsilon == 1e-5
         assert model.tokenizer.encode("ab").tolist() == [97, 98]
+    dense = arrays(models.from_pretrained(tmp_path, index_branch=False))
+    assert dense["blocks"]["attention"].keys() == {"query", "key", "value", "out"}
 
     shutil.rmtree(tmp_path / "parameters")
     with pytest.raises(models.CheckpointError, match=r"cannot read .*parameters"):

@@ -76,6 +76,17 @@ def test_a_view_sets_the_mode(model):
     assert abs(dense - logits(model, TOKENS)).max() > 0.1
 
 
+def test_a_step_takes_the_mode_of_a_view(model):
+    def step(model):
+        return models.train_step(model, nnx.Optimizer(model, DESCENT, wrt=nnx.Param), BATCH)
+
+    def selects(model):
+        return "top_k" in str(jax.make_jaxpr(lambda model: step(nnx.clone(model)))(model))
+
+    assert selects(model)
+    assert not selects(nnx.view(model, mode="warmup"))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "shape", "parallel"),
