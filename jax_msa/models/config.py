@@ -8,6 +8,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 
 from jax_msa.layers.checkpoints import read_config
+from jax_msa.layers.options import layer_options
 from jax_msa.models.files import CheckpointError
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
@@ -80,6 +81,9 @@ class Config:
                 raise CheckpointError(f"config's {name} must be a positive int, but is {size!r}")
         if config.get("quantization_config"):
             raise CheckpointError("config has a quantization_config; dequantise the model first")
+        saved = config.get(SECTION, {})
+        if not isinstance(saved, Mapping) or saved.keys() - SAVED_OPTIONS:
+            raise CheckpointError(f"config's {SECTION} may hold {SAVED_OPTIONS}, but is {saved!r}")
 
         dense = {name: value for name, value in config.items() if name != SECTION}
         others = {name: value for name, value in options.items() if name not in _ROPE_OPTIONS}
@@ -88,7 +92,8 @@ class Config:
         try:
             if options.keys() & _ROPE_OPTIONS:
                 dense = _with_rope(dense, options)
-            keywords = read_config(dense, **{**config.get(SECTION, {}), **others})
+            keywords = read_config(dense, **{**saved, **others})
+            layer_options(**{name: keywords[name] for name in keywords.keys() - {"in_features"}})
         except ValueError as error:
             raise CheckpointError(str(error)) from error
         tied = bool(config.get("tie_word_embeddings", False))

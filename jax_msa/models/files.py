@@ -64,9 +64,10 @@ class TensorFiles:
 
     def __init__(self, folder: Path, *, with_index_branch: bool) -> None:
         names = {WEIGHTS}
-        if (folder / SHARD_INDEX).exists():
+        # As in transformers, a single file counts for more than an index left by an earlier save.
+        if (folder / SHARD_INDEX).exists() and not (folder / WEIGHTS).exists():
             names = set(read_json(folder / SHARD_INDEX).get("weight_map", {}).values())
-        if with_index_branch and (folder / INDEX_BRANCH).exists():
+        if with_index_branch:
             names.add(INDEX_BRANCH)
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._paths: dict[str, Path] = {}

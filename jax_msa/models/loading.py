@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -69,6 +68,12 @@ def from_pretrained(name_or_folder: Source, *, seed: int = 0, **layer_options: A
         return model
 
     has_index = SECTION in config and model.blocks.attention.index_branch
+    if has_index and not (folder / files.INDEX_BRANCH).exists():
+        # transformers keeps the section in a model that it saves again, but not the file.
+        raise CheckpointError(
+            f"{folder} lacks {files.INDEX_BRANCH}; copy it there, or delete {SECTION!r} from "
+            f"{files.CONFIG} to start a new index branch"
+        )
     wanted = [each for each in stored_parameters(model) if has_index or not each.is_index]
     tensors = files.TensorFiles(folder, with_index_branch=has_index)
     _check_tensors(tensors, wanted, model.config.tied_embedding)
@@ -79,8 +84,9 @@ def from_pretrained(name_or_folder: Source, *, seed: int = 0, **layer_options: A
     return model
 
 
-def is_converted(folder: Path) -> bool:
-    """Whether the model in `folder` has an index branch of its own."""
+def is_converted(name_or_folder: Source) -> bool:
+    """Whether the model has an index branch of its own."""
+    folder = files.locate(name_or_folder)
     return orbax_folder.matches(folder) or SECTION in files.read_json(folder / files.CONFIG)
 
 

@@ -12,7 +12,7 @@ import jinja2.sandbox
 import numpy as np
 import tokenizers
 
-from jax_msa.models.files import TOKENIZER_FILES, CheckpointError, read_json
+from jax_msa.models.files import TOKENIZER_FILES, CheckpointError, Source, read_json
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,9 +26,9 @@ class Tokenizer:
     files: tuple[tuple[str, bytes], ...] = dataclasses.field(repr=False)
 
     @classmethod
-    def from_folder(cls, folder: Path) -> Self:
+    def from_folder(cls, folder: Source) -> Self:
         """Read `tokenizer.json`, and the settings and the chat template beside it."""
-        paths = [folder / name for name in TOKENIZER_FILES]
+        paths = [Path(folder, name) for name in TOKENIZER_FILES]
         paths = [paths[0], *filter(Path.exists, paths[1:])]
         for path in paths:
             if path.suffix == ".json":

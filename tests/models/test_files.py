@@ -36,9 +36,9 @@ def test_a_saved_model_reopens_as_sparse_with_its_dense_files_unchanged(
     assert_same_parameters(reopened, model)
     attention = reopened.blocks.attention
     assert (attention.block_size, attention.top_k_blocks) == (4, 3)
-    assert models.is_converted(tmp_path)
+    assert models.is_converted(str(tmp_path))
     assert not models.is_converted(dense_folder)
-    assert reopened.tokenizer == model.tokenizer
+    assert reopened.tokenizer == model.tokenizer == models.Tokenizer.from_folder(str(tmp_path))
     assert "chat_template.jinja" in dict(reopened.tokenizer.files)
     saved, original = (
         safetensors.numpy.load_file(each / "model.safetensors") for each in (tmp_path, dense_folder)
@@ -63,9 +63,12 @@ def test_shards_replace_a_single_file_and_the_reverse(model, tmp_path, monkeypat
     assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 2
     assert not (tmp_path / "model.safetensors").exists()
     assert_same_parameters(models.from_pretrained(tmp_path), model)
+    index = (tmp_path / "model.safetensors.index.json").read_bytes()
     models.save_pretrained(model, tmp_path)
     assert [path.name for path in tmp_path.glob("model*")] == ["model.safetensors"]
     assert (tmp_path / "notes.txt").read_text() == "mine"
+    (tmp_path / "model.safetensors.index.json").write_bytes(index)  # as transformers may leave it
+    assert_same_parameters(models.from_pretrained(tmp_path), model)
 
 
 def test_a_failed_save_leaves_the_folder_as_it_was(model, tmp_path, monkeypatch):
@@ -152,7 +155,9 @@ def test_a_folder_of_version_0_1_opens_whole(dense_folder, tmp_path):
         ({"model_type": "mistral", "sliding_window": 8}, {}, "sliding"),
         ({"quantization_config": {"quant_method": "fp8"}}, {}, "quantization_config"),
         ({"tie_word_embeddings": False}, {}, "lacks 'lm_head.weight'"),
-        ({"jax_msa": {}}, {}, "lacks .*indexer"),
+        ({"num_key_value_heads": 3}, {}, "must divide num_heads=2"),
+        ({"jax_msa": {}}, {}, "lacks index_branch.safetensors; copy it there, or delete"),
+        ({"jax_msa": {"top_k": 4}}, {}, "jax_msa may hold .* but is {'top_k': 4}"),
         ({}, {"layers.1.self_attn.k_proj": None}, "lacks 'model.layers.1.self_attn.k_proj.weight'"),
         ({}, {"layers.0.mlp.up_proj": (24, 8)}, r"up_proj.weight' must be \[24, 16\]"),
         ({}, {"layers.0.mlp.router": (4,)}, "no place for .*router"),
