@@ -40,6 +40,8 @@ def save_pretrained(
     """
     attention, config = model.blocks.attention, model.config.to_dict()
     dtype = jnp.dtype(attention.param_dtype if dtype is None else dtype)
+    if dtype.name not in ("bfloat16", "float16", "float32"):
+        raise ValueError(f"dtype must be bfloat16, float16 or float32, but got {dtype.name}")
     stored = list(stored_parameters(model))
     main = _tensors([each for each in stored if not each.is_index], dtype)
     if model_type == minimax.MODEL_TYPE:
@@ -108,7 +110,10 @@ def _write_shards(folder: Path, tensors: Tensors) -> None:
 
 
 def _write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
+    path.touch()
+    usual_mode = path.stat().st_mode  # The library's own files are for their owner alone.
     safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(usual_mode)
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

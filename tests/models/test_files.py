@@ -38,6 +38,7 @@ def test_a_saved_model_reopens_as_sparse_with_its_dense_files_unchanged(
     assert (attention.block_size, attention.top_k_blocks) == (4, 3)
     assert models.is_converted(str(tmp_path))
     assert not models.is_converted(dense_folder)
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
     assert reopened.tokenizer == model.tokenizer == models.Tokenizer.from_folder(str(tmp_path))
     assert "chat_template.jinja" in dict(reopened.tokenizer.files)
     saved, original = (
@@ -186,4 +187,6 @@ def test_what_transformers_could_not_reproduce_is_refused(model, dense_folder, t
         models.from_pretrained(dense_folder, use_sinks=True, **SELECTION)
     with pytest.raises(ValueError, match="needs model_type='qwen3'"):
         models.save_pretrained(model, tmp_path, model_type="minimax_m3_vl_text")
+    with pytest.raises(ValueError, match="but got int8"):
+        models.save_pretrained(model, tmp_path, dtype="int8")
     assert not any(tmp_path.iterdir())
