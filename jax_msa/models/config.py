@@ -120,7 +120,8 @@ def _with_rope(config: dict[str, Any], options: Mapping[str, Any]) -> dict[str, 
     rope = {name: options.get(name, own[name]) for name in _ROPE_OPTIONS}
     earlier, wanted = own["rope_scaling"], rope["rope_scaling"]
     # A new factor applies to the length before any scaling, not to the extended one.
-    if earlier and isinstance(wanted, Mapping) and wanted.get("rope_type") == earlier["rope_type"]:
+    kind = wanted.get("rope_type", wanted.get("type")) if isinstance(wanted, Mapping) else None
+    if earlier and kind == earlier["rope_type"]:
         rope["rope_scaling"] = {**earlier, **wanted}
     config = {name: value for name, value in config.items() if name != "rope_parameters"} | rope
 

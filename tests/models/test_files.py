@@ -92,8 +92,9 @@ def test_a_rope_scaling_is_saved_where_transformers_reads_it(tmp_path):
     assert config["max_position_embeddings"] == 256
     found = models.from_pretrained(tmp_path).blocks.attention.rope_scaling
     assert found == scaled.blocks.attention.rope_scaling
-    further = models.from_pretrained(tmp_path, rope_scaling={"rope_type": "yarn", "factor": 8.0})
-    assert further.blocks.attention.rope_scaling == found | {"factor": 8.0}
+    for key in ("rope_type", "type"):
+        further = models.from_pretrained(tmp_path, rope_scaling={key: "yarn", "factor": 8.0})
+        assert further.blocks.attention.rope_scaling == found | {"factor": 8.0}
 
 
 def test_a_folder_of_version_0_1_opens_whole(dense_folder, tmp_path):
