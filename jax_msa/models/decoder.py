@@ -160,6 +160,8 @@ class Decoder(nnx.Module):
 
     def last_logits(self, tokens: ArrayLike, count: int, *, mode: str | None = None) -> jax.Array:
         """The logits of each row's last `count` tokens alone, `[B, count, vocabulary]`."""
+        if count < 1:
+            raise ValueError(f"count must be at least 1, but got {count}")
 
         def run(parts: Parts, tokens: jax.Array) -> jax.Array:
             x, _ = self._layers(parts, tokens, None, mode=mode)

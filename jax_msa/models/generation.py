@@ -25,7 +25,7 @@ class Sampling(NamedTuple):
 
     def draw(self, key: jax.Array, logits: jax.Array) -> jax.Array:
         """A token for each row of `logits`, `[B, vocabulary]`."""
-        if self.temperature == 0:
+        if self.temperature < float(np.finfo(np.float32).tiny):  # Float32 would divide by 0.
             return logits.argmax(axis=-1)
         logits = (logits - logits.max(axis=-1, keepdims=True)) / self.temperature
         if self.top_k is None and self.top_p == 1:

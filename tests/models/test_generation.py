@@ -50,6 +50,7 @@ def test_a_step_holds_neither_a_copy_of_the_cache_nor_all_logits(model):
         (Sampling(1.0, 3, 1.0), [0, 4 / 9, 2 / 9, 3 / 9]),
         (Sampling(1.0, None, 0.5), [0, 4 / 7, 0, 3 / 7]),
         (Sampling(1.0, 99, 0.01), [0, 1, 0, 0]),
+        (Sampling(1e-60, 3, 1.0), [0, 1, 0, 0]),
     ],
 )
 def test_tokens_are_drawn_with_their_probabilities(sampling, expected):

@@ -116,6 +116,8 @@ def test_wrong_arrays_are_named(model):
         model.losses(TOKENS, TOKENS[:, 1:])
     with pytest.raises(TypeError, match="tokens must be integers"):
         model(TOKENS / 2)
+    with pytest.raises(ValueError, match="count must be at least 1"):
+        model.last_logits(TOKENS, 0)
 
 
 @pytest.mark.slow
