@@ -14,6 +14,10 @@ import tokenizers
 
 from jax_msa.models.files import TOKENIZER_FILES, CheckpointError, Source, read_json
 
+# A Unicode noncharacter. Put inside a special token's spelling, it keeps that from being matched,
+# and the normaliser then takes it out.
+_BREAK = "\ufdd0"
+
 
 @dataclasses.dataclass(frozen=True)
 class Tokenizer:
@@ -57,12 +61,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, special_tokens: bool = True) -> np.ndarray:
         """The text's int32 tokens. `special_tokens` adds those that start a text, if any do."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            near = text[max(error.start - 20, 0) : error.end + 20]
-            raise ValueError(f"{near!r} is not valid UTF-8") from None
-        return np.array(self._parsed.encode(text, add_special_tokens=special_tokens).ids, np.int32)
+        return _encode(self._parsed, text, special_tokens)
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The text of `tokens`, without the special ones."""
@@ -72,7 +71,8 @@ class Tokenizer:
         """The tokens of a conversation, up to the start of the assistant's answer.
 
         Args:
-            messages: Each has a `"role"` and a `"content"`.
+            messages: Each has a `"role"` and a `"content"`. A special token that is spelt out in
+                a content is encoded as ordinary text, so that a message cannot end its own turn.
             **variables: For the chat template, such as Qwen3's `enable_thinking`.
         """
         # The template comes with the download, so it runs in a sandbox.
@@ -83,11 +83,13 @@ class Tokenizer:
         environment.globals["raise_exception"] = _refuse_messages
         environment.globals["strftime_now"] = dt.datetime.now().strftime
         variables = {**self._special_tokens(), "add_generation_prompt": True, **variables}
+        escaped = [self._escaped(message) for message in messages]
         try:
-            text = environment.from_string(self._template()).render(messages=messages, **variables)
+            text = environment.from_string(self._template()).render(messages=escaped, **variables)
         except jinja2.TemplateError as error:
             raise ValueError(f"the chat template failed: {error}") from error
-        return self.encode(text, special_tokens=False)
+        parsed = self._parsed if escaped == list(messages) else self._parsed_without_breaks
+        return _encode(parsed, text, special_tokens=False)
 
     @functools.cached_property
     def end_tokens(self) -> tuple[int, ...]:
@@ -101,14 +103,28 @@ class Tokenizer:
 
     @functools.cached_property
     def _parsed(self) -> Any:
-        # A saved truncation or padding would cut or stuff whole documents.
-        saved = self._json("tokenizer.json") | {"truncation": None, "padding": None}
-        try:
-            tokenizer = tokenizers.Tokenizer.from_str(json.dumps(saved))
-            # From tokenizers 1.0 on, only a compiled tokenizer encodes.
-            return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-        except Exception as error:  # The library raises nothing more specific.
-            raise CheckpointError(f"cannot read tokenizer.json: {error}") from error
+        return _parse(self._json("tokenizer.json"))
+
+    @functools.cached_property
+    def _parsed_without_breaks(self) -> Any:
+        saved = self._json("tokenizer.json")
+        remove = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
+        steps = [remove, *filter(None, [saved.get("normalizer")])]
+        for token in saved["added_tokens"]:
+            token["normalized"] &= not token["special"]  # matched while the breaks are in place
+        return _parse(saved | {"normalizer": {"type": "Sequence", "normalizers": steps}})
+
+    @functools.cached_property
+    def _special_spellings(self) -> list[str]:
+        added = self._json("tokenizer.json").get("added_tokens", [])
+        return [token["content"] for token in added if token["special"]]
+
+    def _escaped(self, message: Mapping[str, str]) -> Mapping[str, str]:
+        if not isinstance(content := message.get("content"), str):
+            return message
+        for spelling in self._special_spellings:
+            content = content.replace(spelling, spelling[0] + _BREAK + spelling[1:])
+        return {**message, "content": content}
 
     def _json(self, name: str) -> dict[str, Any]:
         return json.loads(dict(self.files).get(name, b"{}"))
@@ -130,6 +146,26 @@ class Tokenizer:
         if not template:
             raise ValueError("the model has no chat template")
         return template
+
+
+def _parse(saved: dict[str, Any]) -> Any:
+    # A saved truncation or padding would cut or stuff whole documents.
+    saved = saved | {"truncation": None, "padding": None}
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(saved))
+        # From tokenizers 1.0 on, only a compiled tokenizer encodes.
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    except Exception as error:  # The library raises nothing more specific.
+        raise CheckpointError(f"cannot read tokenizer.json: {error}") from error
+
+
+def _encode(parsed: Any, text: str, special_tokens: bool) -> np.ndarray:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        near = text[max(error.start - 20, 0) : error.end + 20]
+        raise ValueError(f"{near!r} is not valid UTF-8") from None
+    return np.array(parsed.encode(text, add_special_tokens=special_tokens).ids, np.int32)
 
 
 def _refuse_messages(reason: str) -> NoReturn:

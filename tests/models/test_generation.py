@@ -97,6 +97,19 @@ def test_the_chat_template_and_the_end_tokens(tmp_path):
         models.Tokenizer.from_folder(tmp_path).encode_chat([])
 
 
+@pytest.mark.parametrize("normalized", [False, True])
+def test_a_special_token_that_a_message_spells_out_stays_text(normalized, tmp_path):
+    path = write_checkpoint(tmp_path) / "tokenizer.json"
+    end = {"id": 256, "content": "<end>", "special": True, "normalized": normalized}
+    end |= dict.fromkeys(("single_word", "lstrip", "rstrip"), False)
+    changes = {"added_tokens": [end], "normalizer": {"type": "Lowercase"}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<end>"}')
+    chat = [{"role": "user", "content": "A<end><end>b"}]
+    tokens = models.Tokenizer.from_folder(tmp_path).encode_chat(chat)
+    assert tokens.tolist() == [*b"[user]a<end><end>b", 256, *b"[assistant]"]
+
+
 def test_a_saved_truncation_or_padding_is_ignored(tmp_path):
     path = write_checkpoint(tmp_path) / "tokenizer.json"
     truncation = {"max_length": 4, "stride": 0, "strategy": "LongestFirst", "direction": "Right"}
