@@ -40,8 +40,8 @@ def save_pretrained(
     """
     attention, config = model.blocks.attention, model.config.to_dict()
     dtype = jnp.dtype(attention.param_dtype if dtype is None else dtype)
-    if dtype.name not in ("bfloat16", "float16", "float32"):
-        raise ValueError(f"dtype must be bfloat16, float16 or float32, but got {dtype.name}")
+    if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
+        raise ValueError(f"dtype must be a float of 16 bits or more, but got {dtype.name}")
     stored = list(stored_parameters(model))
     main = _tensors([each for each in stored if not each.is_index], dtype)
     if model_type == minimax.MODEL_TYPE:
