@@ -62,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     holds_model = (output / "config.json").exists() or (output / "parameters").exists()
     if holds_model and not (output / loop.FOLDER / "warm-up").exists():
         raise InputError(f"{str(output)!r} already holds a model; choose another --output")
-    command_line.make_folder(output)
+    loop.make_folder(output)
 
     with command_line.devices(arguments) as parallel:
         options = command_line.layer_options(arguments)

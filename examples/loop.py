@@ -4,12 +4,14 @@ import argparse
 import contextlib
 import json
 import math
+import re
 import shutil
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -30,6 +32,13 @@ FOLDER = ".checkpoints"
 _FREE_OPTIONS = ("output", "data", "checkpoint_seconds", "remat")  # may change on resuming
 
 
+def make_folder(output: Path) -> None:
+    """Make `--output`, unless Orbax would fail there or write somewhere else."""
+    if found := re.search(r"\\|\*\*|[\ud800-\udfff]", path := str(output.resolve())):
+        raise InputError(f"Orbax cannot save in {path!r}, for its {found[0]!r}; change --output")
+    command_line.make_folder(output)
+
+
 class Run:
     """A script's work in progress, which is kept in `--output` until `finish`."""
 
@@ -37,7 +46,7 @@ class Run:
         self, arguments: argparse.Namespace, corpus: Corpus, parallel: ContextParallel | None
     ) -> None:
         self.arguments, self.corpus, self.parallel = arguments, corpus, parallel
-        self.folder = arguments.output.absolute() / FOLDER
+        self.folder = arguments.output.resolve() / FOLDER
         settings = {name: str(value) for name, value in vars(arguments).items()}
         settings = {name: value for name, value in settings.items() if name not in _FREE_OPTIONS}
         settings["data"] = corpus.digest()
@@ -166,7 +175,10 @@ class _Checkpoints:
         options = ocp.CheckpointManagerOptions(
             max_to_keep=1, cleanup_tmp_directories=True, enable_async_checkpointing=False
         )
-        return ocp.CheckpointManager(self.folder, options=options)
+        # The OCDBT format takes the path for a pattern, and loses its arrays in one like `lr[3]`.
+        arrays = ocp.StandardCheckpointHandler(use_ocdbt=False)
+        handlers = {"arrays": arrays, "progress": ocp.JsonCheckpointHandler()}
+        return ocp.CheckpointManager(self.folder, options=options, item_handlers=handlers)
 
 
 @contextlib.contextmanager

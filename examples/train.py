@@ -98,7 +98,7 @@ def train(arguments: argparse.Namespace) -> None:
     schedules = {"sparse": ["warmup"] * warmup + ["sparse"] * (steps - warmup)}
     if arguments.compare_dense:
         schedules["dense"] = ["dense"] * steps
-    command_line.make_folder(output)
+    loop.make_folder(output)
 
     with command_line.devices(arguments) as parallel:
         model = new_model(arguments)
