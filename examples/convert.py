@@ -70,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         tokenizer = command_line.tokenizer_of(model)
         corpus, held_out_corpus = data.load(arguments, model)
         held_out = held_out_corpus.first_batches(arguments.held_out, 1, length)
-        run = loop.Run(arguments, corpus, parallel)
+        run = loop.Run(arguments, model, corpus, parallel)
         blocks = -(-length // block_size)
         print(f"Each token reads at most {arguments.top_k_blocks} of {blocks} blocks.")
         results, curves = {}, {}

@@ -43,13 +43,18 @@ class Run:
     """A script's work in progress, which is kept in `--output` until `finish`."""
 
     def __init__(
-        self, arguments: argparse.Namespace, corpus: Corpus, parallel: ContextParallel | None
+        self,
+        arguments: argparse.Namespace,
+        model: models.Decoder,
+        corpus: Corpus,
+        parallel: ContextParallel | None,
     ) -> None:
         self.arguments, self.corpus, self.parallel = arguments, corpus, parallel
         self.folder = arguments.output.resolve() / FOLDER
         settings = {name: str(value) for name, value in vars(arguments).items()}
         settings = {name: value for name, value in settings.items() if name not in _FREE_OPTIONS}
         settings["data"] = corpus.digest()
+        settings["config" if "config" in settings else "model"] += model.config.text
         earlier = self.once("settings", lambda: settings)
         if changed := [name for name in settings if settings[name] != earlier.get(name)]:
             if any(self.folder.glob("*/[0-9]*")):

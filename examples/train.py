@@ -106,7 +106,7 @@ def train(arguments: argparse.Namespace) -> None:
         held_out = held_out_corpus.first_batches(
             arguments.held_out, arguments.batch, arguments.length
         )
-        run, device = loop.Run(arguments, corpus, parallel), jax.devices()[0].device_kind
+        run, device = loop.Run(arguments, model, corpus, parallel), jax.devices()[0].device_kind
         print(
             f"{len(corpus.stored):,} tokens to train on, on {device}. Each reads at most "
             f"{arguments.top_k_blocks * arguments.block_size:,} of {arguments.length:,} keys."

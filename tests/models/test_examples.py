@@ -107,6 +107,11 @@ def test_a_run_that_is_killed_in_mid_save_ends_with_the_same_losses(training, tm
     assert result.returncode == -signal.SIGKILL, result.stderr.decode()
     with pytest.raises(InputError, match="unfinished run with another --seed"):
         train.main([*options, f"--output={killed}", "--seed=1"])
+    config = (path := tmp_path / "tiny.json").read_text()
+    path.write_text(json.dumps(json.loads(config) | {"rope_theta": 300}))
+    with pytest.raises(InputError, match="unfinished run with another --config"):
+        train.main([*options, f"--output={killed}"])
+    path.write_text(config)
     train.main([*options, f"--output={killed}"])
     assert "Resuming sparse after step 2" in capsys.readouterr().err
 
