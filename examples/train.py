@@ -6,6 +6,7 @@ resumes.
 
 import argparse
 import functools
+import itertools
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -90,6 +91,14 @@ def new_model(arguments: argparse.Namespace) -> models.Decoder:
     return models.from_config(config, seed=arguments.seed, tokenizer=tokenizer, **options)
 
 
+def set_aside(folder: Path) -> None:
+    """Keep an earlier run's model, under the first free name of `model.1`, `model.2` and so on."""
+    if folder.exists():
+        names = (folder.with_suffix(f".{number}") for number in itertools.count(1))
+        kept = folder.rename(next(name for name in names if not name.exists()))
+        print(f"Moved the earlier model to {kept}")
+
+
 def train(arguments: argparse.Namespace) -> None:
     steps, output = arguments.steps, arguments.output
     warmup = steps // 5 if arguments.warmup_steps is None else arguments.warmup_steps
@@ -129,6 +138,7 @@ def train(arguments: argparse.Namespace) -> None:
             (output / "curves.json").write_text(json.dumps(report, default=str))
             plots.save_curves(output / "curves.png", runs, warmup)
             if name == "sparse":
+                run.once("set aside", lambda: set_aside(output / "model"))
                 models.save_pretrained(model, output / "model")
                 selected, ids = metrics.selection(model, held_out[0]), held_out[0].segment_ids[0]
                 plots.save_selection(output / "selection.png", selected, ids, arguments.block_size)

@@ -20,7 +20,7 @@ import passkey
 import train
 from command_line import InputError
 from jax_msa import is_index_parameter, models
-from tests.models.checkpoints import LLAMA, TOKENS, arrays, assert_same_parameters
+from tests.models.checkpoints import LLAMA, TOKENS, arrays, assert_same_parameters, write_checkpoint
 from tests.support.layer_cases import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*kernels")
@@ -75,7 +75,11 @@ def interrupt_step(monkeypatch, number):
 @pytest.mark.slow
 def test_training_lowers_both_losses_and_saves_its_model(training, tmp_path, capsys):
     options = ["--steps=60", "--learning-rate=5e-3", "--compare-dense", "--rope-scaling=linear:2"]
+    earlier = write_checkpoint(tmp_path / "model") / "model.safetensors"
+    weights = earlier.read_bytes()
+    (tmp_path / "model.1").mkdir()
     train.main([*training, *options, f"--output={tmp_path}"])
+    assert (tmp_path / "model.2" / earlier.name).read_bytes() == weights
     sparse, dense = runs(tmp_path).values()
     for run in (sparse, dense):
         assert run["held_out"][-1]["step"] == 60
