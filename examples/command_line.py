@@ -5,6 +5,7 @@ import contextlib
 import io
 import json
 import math
+import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -63,11 +64,17 @@ def encoding(name: str) -> str:
     return name
 
 
+def existing_path(text: str) -> Path:
+    if not os.path.exists(text):
+        raise argparse.ArgumentTypeError(f"must be a file or a folder, and {text!r} does not exist")
+    return Path(text)
+
+
 def add_data_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("data").add_argument
     add(
         "--data",
-        type=Path,
+        type=existing_path,
         help="a file or a folder of text, JSONL, Parquet or .npy tokens, gzipped or not "
         "(default: Python's standard library)",
     )

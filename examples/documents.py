@@ -32,10 +32,8 @@ def find_files(path: Path | None, on_error: Callable[[OSError], None]) -> list[P
         files = [file for file in library if file.suffix == ".py" and file.stat().st_size]
     elif os.path.isdir(path):
         files = list(_walk(path, on_error))
-    elif os.path.exists(path):
-        files = [path]
     else:
-        raise InputError(f"--data must be a file or a folder, and {str(path)!r} does not exist")
+        files = [path]
     return [files[i] for i in np.random.default_rng(0).permutation(len(files))]
 
 

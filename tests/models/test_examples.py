@@ -200,6 +200,14 @@ def test_a_folder_that_orbax_cannot_use_is_refused_at_once(script, name, tmp_pat
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("name", ["missing", ""])
+def test_missing_data_is_named_before_the_model_is_read(name, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit):
+        convert.main([f"--model={tmp_path}", f"--data={name}"])
+    assert f"{name!r} does not exist" in capsys.readouterr().err
+
+
 def test_a_model_that_gives_nan_is_not_saved(dense_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(convert.metrics, "loss", lambda *_: {"loss": np.nan})
     with pytest.raises(InputError, match="perplexity is nan for 'dense'"):
