@@ -51,21 +51,30 @@ def read(path: Path, text_field: str, encoding: str) -> Pieces:
             elif suffix in (".jsonl", ".ndjson", ".json"):
                 yield from _json_lines(io.TextIOWrapper(file, encoding), text_field)
             else:
-                yield from _text(io.TextIOWrapper(file, encoding))
+                yield from _text(io.TextIOWrapper(file, encoding), text_field)
     except UnicodeError as error:
         raise InputError(f"{error}; if it is text, name its --encoding") from error
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise InputError(getattr(error, "strerror", None) or str(error)) from error
 
 
-def _text(file: io.TextIOWrapper) -> Pieces:
+def _text(file: io.TextIOWrapper, field: str) -> Pieces:
     """One document, cut at line ends."""
     is_first = True
     while text := file.read(PIECE) + file.readline(PIECE):
         if "\0" in text:
             raise InputError("it holds NUL characters; if it is text, name its --encoding")
+        if is_first and _is_record(text.lstrip().partition("\n")[0], field):
+            raise InputError("it holds JSON lines, so its name must end in .jsonl")
         yield text, is_first
         is_first = False
+
+
+def _is_record(line: str, field: str) -> bool:
+    try:
+        return line.startswith("{") and field in json.loads(line)
+    except ValueError:
+        return False
 
 
 def _json_lines(file: io.TextIOWrapper, field: str) -> Pieces:

@@ -96,6 +96,7 @@ def test_each_text_ends_with_the_model_s_end_token(load, tmp_path, model):
         ("a.txt", "plain".encode("utf-16-le"), "NUL .* --encoding"),
         ("a.txt.gz", gzip.compress(b"text" * 99)[:-9], "ended before"),
         ("a.txt.gz", b"text", "Not a gzipped file"),
+        ("a.jsonl.txt", json_lines(TEXTS), r"JSON lines, so its name must end in \.jsonl"),
         ("a.csv", b"id,text\n1,one\n", "table"),
         ("a.jsonl", json_lines(TEXTS)[:-5], "line 2 is not a JSON object"),
         ("a.json", b'[{"text": "one"}]', "line 1 is not a JSON object"),
