@@ -131,6 +131,23 @@ def tokenizer_of(model: models.Decoder) -> models.Tokenizer:
     return model.tokenizer
 
 
+def context_of(model: models.Decoder) -> float:
+    """The longest text that the model's config claims it can read."""
+    scaling = model.blocks.attention.rope_scaling or {}
+    # The other scalings have their factor in `max_position_embeddings` already.
+    factor = scaling["factor"] if scaling.get("rope_type") == "linear" else 1
+    return factor * (model.config.to_dict().get("max_position_embeddings") or math.inf)
+
+
+def warn_past_context(model: models.Decoder, length: int) -> None:
+    if length > (context := context_of(model)):
+        print(
+            f"{length:,} tokens are more than the model's context of {context:,.0f}, so dense "
+            "attention may fail too. --rope-scaling extends it.",
+            file=sys.stderr,
+        )
+
+
 def make_folder(folder: Path) -> None:
     """Called before any training, so that a bad `--output` costs none."""
     try:

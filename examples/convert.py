@@ -68,6 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         options = command_line.layer_options(arguments)
         model = models.from_pretrained(arguments.model, seed=arguments.seed, **options)
         tokenizer = command_line.tokenizer_of(model)
+        command_line.warn_past_context(model, length)
         corpus, held_out_corpus = data.load(arguments, model)
         held_out = held_out_corpus.first_batches(arguments.held_out, 1, length)
         run = loop.Run(arguments, model, corpus, parallel)

@@ -23,7 +23,12 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("model", help="the --output folder of convert.py, or a converted model's hub name")
-    add("--lengths", type=at_least(2), nargs="+", help="default: 4 and 8 times the keys read")
+    add(
+        "--lengths",
+        type=at_least(2),
+        nargs="+",
+        help="default: 4 times the keys read, and 8 times if the model's context allows",
+    )
     add("--depths", type=at_least(1), default=5, help="places for the key (default: %(default)s)")
     add("--keys", type=at_least(1), default=10, help="at each of them (default: %(default)s)")
     add("--held-out", type=at_least(1), default=8, help="sequences to measure perplexity on")
@@ -32,6 +37,11 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     command_line.add_data_options(parser)
     command_line.add_layer_options(parser)
     return parser.parse_args(argv)
+
+
+def default_lengths(model: models.Decoder, budget: int) -> list[int]:
+    fits = 8 * budget <= command_line.context_of(model)
+    return [4 * budget, 8 * budget] if fits else [4 * budget]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -43,7 +53,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = models.from_pretrained(folder, **command_line.layer_options(arguments))
     tokenizer, attention = command_line.tokenizer_of(model), model.blocks.attention
     budget = attention.top_k_blocks * attention.block_size
-    lengths = sorted(set(arguments.lengths or [4 * budget, 8 * budget]))
+    lengths = sorted(set(arguments.lengths or default_lengths(model, budget)))
+    command_line.warn_past_context(model, lengths[-1])
     depths = [(n + 0.5) / arguments.depths for n in range(arguments.depths)]
     _, held_out = data.load(arguments, model)
     print(f"A sparse token reads {attention.top_k_blocks} blocks of {attention.block_size} keys.")

@@ -38,7 +38,6 @@ CPU_MODEL = {
     "num_attention_heads": 4,
     "num_key_value_heads": 1,
     "head_dim": 32,
-    "max_position_embeddings": 1024,
 }
 GPU = {"length": 32_768, "batch": 1, "steps": 300, "learning_rate": 2e-3, "held_out": 12}
 GPU_LAYER = {"block_size": 128, "top_k_blocks": 16, "dtype": "bfloat16"}
@@ -49,7 +48,6 @@ GPU_MODEL = CPU_MODEL | {
     "num_attention_heads": 8,
     "num_key_value_heads": 2,
     "head_dim": 128,
-    "max_position_embeddings": 32_768,
 }
 
 
@@ -79,6 +77,7 @@ def defaults() -> dict[str, Any]:
 
 def new_model(arguments: argparse.Namespace) -> models.Decoder:
     config = GPU_MODEL if jax.default_backend() == "gpu" else CPU_MODEL
+    config = config | {"max_position_embeddings": arguments.length}
     tokenizer = models.Tokenizer.of_bytes()
     if (path := arguments.config) is not None:
         path = path / "config.json" if path.is_dir() else path

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import pytest
 
+import command_line
 import context_parallel
 import convert
 import evaluate
@@ -206,6 +207,19 @@ def test_missing_data_is_named_before_the_model_is_read(name, tmp_path, capsys, 
     with pytest.raises(SystemExit):
         convert.main([f"--model={tmp_path}", f"--data={name}"])
     assert f"{name!r} does not exist" in capsys.readouterr().err
+
+
+def test_evaluation_keeps_within_the_model_s_context_or_says_so(tmp_path, capsys):
+    """The sizes are those of SmolLM2 under a GPU's defaults."""
+    write_checkpoint(tmp_path, LLAMA | {"max_position_embeddings": 8192})
+    for kind, expected in ((None, [8192]), ("linear", [8192, 16_384]), ("yarn", [8192, 16_384])):
+        scaling = kind and {"rope_type": kind, "factor": 2.0}
+        model = models.from_pretrained(tmp_path, rope_scaling=scaling, index_branch=False)
+        assert evaluate.default_lengths(model, 16 * 128) == expected
+        command_line.warn_past_context(model, expected[-1])
+        assert not capsys.readouterr().err
+        command_line.warn_past_context(model, expected[-1] + 1)
+        assert f"context of {expected[-1]:,}" in capsys.readouterr().err
 
 
 def test_a_model_that_gives_nan_is_not_saved(dense_folder, tmp_path, monkeypatch):
