@@ -12,7 +12,7 @@ from jax_msa import models
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("model", help="the --output folder of convert.py, or a hub name")
+    add("model", help="the --output folder of convert.py, the model/ of train.py, or a hub name")
     add("prompts", nargs="+", metavar="prompt")
     add("--tokens", type=at_least(1), default=64, help="to generate at most (default: %(default)s)")
     add("--chat", action="store_true", help="put each prompt in the model's chat template")
