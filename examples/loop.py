@@ -33,8 +33,11 @@ _FREE_OPTIONS = ("output", "data", "checkpoint_seconds", "remat")  # may change 
 
 
 def make_folder(output: Path) -> None:
-    """Make `--output`, unless Orbax would fail there or write somewhere else."""
-    if found := re.search(r"\\|\*\*|[\ud800-\udfff]", path := str(output.resolve())):
+    """Make `--output`, unless Orbax could not restore from it.
+
+    Orbax takes a path for a glob pattern and a backslash for a slash, and needs valid UTF-8.
+    """
+    if found := re.search(r"\[.+\]|\*\*|\\|[\ud800-\udfff]", path := str(output.resolve())):
         raise InputError(f"Orbax cannot save in {path!r}, for its {found[0]!r}; change --output")
     command_line.make_folder(output)
 
@@ -180,10 +183,7 @@ class _Checkpoints:
         options = ocp.CheckpointManagerOptions(
             max_to_keep=1, cleanup_tmp_directories=True, enable_async_checkpointing=False
         )
-        # The OCDBT format takes the path for a pattern, and loses its arrays in one like `lr[3]`.
-        arrays = ocp.StandardCheckpointHandler(use_ocdbt=False)
-        handlers = {"arrays": arrays, "progress": ocp.JsonCheckpointHandler()}
-        return ocp.CheckpointManager(self.folder, options=options, item_handlers=handlers)
+        return ocp.CheckpointManager(self.folder, options=options)
 
 
 @contextlib.contextmanager

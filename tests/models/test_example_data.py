@@ -153,7 +153,7 @@ def test_a_folder_that_may_not_be_read_is_named(load, tmp_path, monkeypatch, cap
 def test_too_little_text_is_named(load, tmp_path):
     with pytest.raises(InputError, match="found no text in"):
         load(tmp_path)
-    with pytest.raises(InputError, match="missing.*No such file"):
+    with pytest.raises(InputError, match=r"missing.*No such file"):
         load(tmp_path / "missing")
     (tmp_path / "a").write_text("short")
     with pytest.raises(InputError, match="found 5 tokens"):

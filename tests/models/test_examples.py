@@ -143,7 +143,7 @@ def test_a_mesh_gives_the_losses_of_one_device_across_a_stop(training, tmp_path,
 def test_conversion_resumes_and_saves_a_model_to_generate_and_evaluate(
     dense_folder, tmp_path, monkeypatch, capsys
 ):
-    output = tmp_path / "converted model [1]?"
+    output = tmp_path / "converted model?"
     options = [*SMALL, f"--model={dense_folder}", "--length=128", "--warmup-steps=30"]
     steps = interrupt_step(monkeypatch, 12)
     with pytest.raises(KeyboardInterrupt):
@@ -193,7 +193,7 @@ def test_a_passkey_is_found_only_if_greedy_decoding_gives_all_of_it(model):
     assert [passkey.is_found(model, trial, "sparse") for trial in trials] == [True, False, False]
 
 
-@pytest.mark.parametrize("name", ["a\\b", "a**b", "a\udcff"])
+@pytest.mark.parametrize("name", ["lr[3]", "a\\b", "a**b", "a\udcff"])
 @pytest.mark.parametrize("script", [convert, train])
 def test_a_folder_that_orbax_cannot_use_is_refused_at_once(script, name, tmp_path):
     with pytest.raises(InputError, match="Orbax cannot save in"):
