@@ -5,6 +5,7 @@ import contextlib
 import io
 import json
 import math
+import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -63,11 +64,17 @@ def encoding(name: str) -> str:
     return name
 
 
+def existing_path(text: str) -> Path:
+    if not os.path.exists(text):
+        raise argparse.ArgumentTypeError(f"must be a file or a folder, and {text!r} does not exist")
+    return Path(text)
+
+
 def add_data_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("data").add_argument
     add(
         "--data",
-        type=Path,
+        type=existing_path,
         help="a file or a folder of text, JSONL, Parquet or .npy tokens, gzipped or not "
         "(default: Python's standard library)",
     )
@@ -122,6 +129,23 @@ def tokenizer_of(model: models.Decoder) -> models.Tokenizer:
     if model.tokenizer is None:
         raise InputError("the model's folder has no tokenizer.json")
     return model.tokenizer
+
+
+def context_of(model: models.Decoder) -> float:
+    """The longest text that the model's config claims it can read."""
+    scaling = model.blocks.attention.rope_scaling or {}
+    # The other scalings have their factor in `max_position_embeddings` already.
+    factor = scaling["factor"] if scaling.get("rope_type") == "linear" else 1
+    return factor * (model.config.to_dict().get("max_position_embeddings") or math.inf)
+
+
+def warn_past_context(model: models.Decoder, length: int) -> None:
+    if length > (context := context_of(model)):
+        print(
+            f"{length:,} tokens are more than the model's context of {context:,.0f}, so dense "
+            "attention may fail too. --rope-scaling extends it.",
+            file=sys.stderr,
+        )
 
 
 def make_folder(folder: Path) -> None:

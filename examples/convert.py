@@ -62,15 +62,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     holds_model = (output / "config.json").exists() or (output / "parameters").exists()
     if holds_model and not (output / loop.FOLDER / "warm-up").exists():
         raise InputError(f"{str(output)!r} already holds a model; choose another --output")
-    command_line.make_folder(output)
+    loop.make_folder(output)
 
     with command_line.devices(arguments) as parallel:
         options = command_line.layer_options(arguments)
         model = models.from_pretrained(arguments.model, seed=arguments.seed, **options)
         tokenizer = command_line.tokenizer_of(model)
+        command_line.warn_past_context(model, length)
         corpus, held_out_corpus = data.load(arguments, model)
         held_out = held_out_corpus.first_batches(arguments.held_out, 1, length)
-        run = loop.Run(arguments, corpus, parallel)
+        run = loop.Run(arguments, model, corpus, parallel)
         blocks = -(-length // block_size)
         print(f"Each token reads at most {arguments.top_k_blocks} of {blocks} blocks.")
         results, curves = {}, {}

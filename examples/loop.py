@@ -4,12 +4,14 @@ import argparse
 import contextlib
 import json
 import math
+import re
 import shutil
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -30,17 +32,32 @@ FOLDER = ".checkpoints"
 _FREE_OPTIONS = ("output", "data", "checkpoint_seconds", "remat")  # may change on resuming
 
 
+def make_folder(output: Path) -> None:
+    """Make `--output`, unless Orbax could not restore from it.
+
+    Orbax takes a path for a glob pattern and a backslash for a slash, and needs valid UTF-8.
+    """
+    if found := re.search(r"\[.+\]|\*\*|\\|[\ud800-\udfff]", path := str(output.resolve())):
+        raise InputError(f"Orbax cannot save in {path!r}, for its {found[0]!r}; change --output")
+    command_line.make_folder(output)
+
+
 class Run:
     """A script's work in progress, which is kept in `--output` until `finish`."""
 
     def __init__(
-        self, arguments: argparse.Namespace, corpus: Corpus, parallel: ContextParallel | None
+        self,
+        arguments: argparse.Namespace,
+        model: models.Decoder,
+        corpus: Corpus,
+        parallel: ContextParallel | None,
     ) -> None:
         self.arguments, self.corpus, self.parallel = arguments, corpus, parallel
-        self.folder = arguments.output.absolute() / FOLDER
+        self.folder = arguments.output.resolve() / FOLDER
         settings = {name: str(value) for name, value in vars(arguments).items()}
         settings = {name: value for name, value in settings.items() if name not in _FREE_OPTIONS}
         settings["data"] = corpus.digest()
+        settings["config" if "config" in settings else "model"] += model.config.text
         earlier = self.once("settings", lambda: settings)
         if changed := [name for name in settings if settings[name] != earlier.get(name)]:
             if any(self.folder.glob("*/[0-9]*")):

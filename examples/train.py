@@ -6,6 +6,7 @@ resumes.
 
 import argparse
 import functools
+import itertools
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -37,7 +38,6 @@ CPU_MODEL = {
     "num_attention_heads": 4,
     "num_key_value_heads": 1,
     "head_dim": 32,
-    "max_position_embeddings": 1024,
 }
 GPU = {"length": 32_768, "batch": 1, "steps": 300, "learning_rate": 2e-3, "held_out": 12}
 GPU_LAYER = {"block_size": 128, "top_k_blocks": 16, "dtype": "bfloat16"}
@@ -48,7 +48,6 @@ GPU_MODEL = CPU_MODEL | {
     "num_attention_heads": 8,
     "num_key_value_heads": 2,
     "head_dim": 128,
-    "max_position_embeddings": 32_768,
 }
 
 
@@ -78,6 +77,7 @@ def defaults() -> dict[str, Any]:
 
 def new_model(arguments: argparse.Namespace) -> models.Decoder:
     config = GPU_MODEL if jax.default_backend() == "gpu" else CPU_MODEL
+    config = config | {"max_position_embeddings": arguments.length}
     tokenizer = models.Tokenizer.of_bytes()
     if (path := arguments.config) is not None:
         path = path / "config.json" if path.is_dir() else path
@@ -90,6 +90,14 @@ def new_model(arguments: argparse.Namespace) -> models.Decoder:
     return models.from_config(config, seed=arguments.seed, tokenizer=tokenizer, **options)
 
 
+def set_aside(folder: Path) -> None:
+    """Keep an earlier run's model, under the first free name of `model.1`, `model.2` and so on."""
+    if folder.exists():
+        names = (folder.with_suffix(f".{number}") for number in itertools.count(1))
+        kept = folder.rename(next(name for name in names if not name.exists()))
+        print(f"Moved the earlier model to {kept}")
+
+
 def train(arguments: argparse.Namespace) -> None:
     steps, output = arguments.steps, arguments.output
     warmup = steps // 5 if arguments.warmup_steps is None else arguments.warmup_steps
@@ -98,7 +106,7 @@ def train(arguments: argparse.Namespace) -> None:
     schedules = {"sparse": ["warmup"] * warmup + ["sparse"] * (steps - warmup)}
     if arguments.compare_dense:
         schedules["dense"] = ["dense"] * steps
-    command_line.make_folder(output)
+    loop.make_folder(output)
 
     with command_line.devices(arguments) as parallel:
         model = new_model(arguments)
@@ -106,7 +114,7 @@ def train(arguments: argparse.Namespace) -> None:
         held_out = held_out_corpus.first_batches(
             arguments.held_out, arguments.batch, arguments.length
         )
-        run, device = loop.Run(arguments, corpus, parallel), jax.devices()[0].device_kind
+        run, device = loop.Run(arguments, model, corpus, parallel), jax.devices()[0].device_kind
         print(
             f"{len(corpus.stored):,} tokens to train on, on {device}. Each reads at most "
             f"{arguments.top_k_blocks * arguments.block_size:,} of {arguments.length:,} keys."
@@ -129,6 +137,7 @@ def train(arguments: argparse.Namespace) -> None:
             (output / "curves.json").write_text(json.dumps(report, default=str))
             plots.save_curves(output / "curves.png", runs, warmup)
             if name == "sparse":
+                run.once("set aside", lambda: set_aside(output / "model"))
                 models.save_pretrained(model, output / "model")
                 selected, ids = metrics.selection(model, held_out[0]), held_out[0].segment_ids[0]
                 plots.save_selection(output / "selection.png", selected, ids, arguments.block_size)

@@ -8,6 +8,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 
 from jax_msa.layers.checkpoints import read_config
+from jax_msa.layers.options import layer_options
 from jax_msa.models.files import CheckpointError
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
@@ -80,13 +81,19 @@ class Config:
                 raise CheckpointError(f"config's {name} must be a positive int, but is {size!r}")
         if config.get("quantization_config"):
             raise CheckpointError("config has a quantization_config; dequantise the model first")
+        saved = config.get(SECTION, {})
+        if not isinstance(saved, Mapping) or saved.keys() - SAVED_OPTIONS:
+            raise CheckpointError(f"config's {SECTION} may hold {SAVED_OPTIONS}, but is {saved!r}")
 
         dense = {name: value for name, value in config.items() if name != SECTION}
         others = {name: value for name, value in options.items() if name not in _ROPE_OPTIONS}
+        if not others.get("index_branch", True):
+            others.setdefault("mode", "dense")
         try:
             if options.keys() & _ROPE_OPTIONS:
                 dense = _with_rope(dense, options)
-            keywords = read_config(dense, **{**config.get(SECTION, {}), **others})
+            keywords = read_config(dense, **{**saved, **others})
+            layer_options(**{name: keywords[name] for name in keywords.keys() - {"in_features"}})
         except ValueError as error:
             raise CheckpointError(str(error)) from error
         tied = bool(config.get("tie_word_embeddings", False))
@@ -113,7 +120,8 @@ def _with_rope(config: dict[str, Any], options: Mapping[str, Any]) -> dict[str, 
     rope = {name: options.get(name, own[name]) for name in _ROPE_OPTIONS}
     earlier, wanted = own["rope_scaling"], rope["rope_scaling"]
     # A new factor applies to the length before any scaling, not to the extended one.
-    if earlier and isinstance(wanted, Mapping) and wanted.get("rope_type") == earlier["rope_type"]:
+    kind = wanted.get("rope_type", wanted.get("type")) if isinstance(wanted, Mapping) else None
+    if earlier and kind == earlier["rope_type"]:
         rope["rope_scaling"] = {**earlier, **wanted}
     config = {name: value for name, value in config.items() if name != "rope_parameters"} | rope
 

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import pytest
 
+import command_line
 import context_parallel
 import convert
 import evaluate
@@ -20,7 +21,7 @@ import passkey
 import train
 from command_line import InputError
 from jax_msa import is_index_parameter, models
-from tests.models.checkpoints import LLAMA, TOKENS, arrays, assert_same_parameters
+from tests.models.checkpoints import LLAMA, TOKENS, arrays, assert_same_parameters, write_checkpoint
 from tests.support.layer_cases import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*kernels")
@@ -75,7 +76,11 @@ def interrupt_step(monkeypatch, number):
 @pytest.mark.slow
 def test_training_lowers_both_losses_and_saves_its_model(training, tmp_path, capsys):
     options = ["--steps=60", "--learning-rate=5e-3", "--compare-dense", "--rope-scaling=linear:2"]
+    earlier = write_checkpoint(tmp_path / "model") / "model.safetensors"
+    weights = earlier.read_bytes()
+    (tmp_path / "model.1").mkdir()
     train.main([*training, *options, f"--output={tmp_path}"])
+    assert (tmp_path / "model.2" / earlier.name).read_bytes() == weights
     sparse, dense = runs(tmp_path).values()
     for run in (sparse, dense):
         assert run["held_out"][-1]["step"] == 60
@@ -107,6 +112,11 @@ def test_a_run_that_is_killed_in_mid_save_ends_with_the_same_losses(training, tm
     assert result.returncode == -signal.SIGKILL, result.stderr.decode()
     with pytest.raises(InputError, match="unfinished run with another --seed"):
         train.main([*options, f"--output={killed}", "--seed=1"])
+    config = (path := tmp_path / "tiny.json").read_text()
+    path.write_text(json.dumps(json.loads(config) | {"rope_theta": 300}))
+    with pytest.raises(InputError, match="unfinished run with another --config"):
+        train.main([*options, f"--output={killed}"])
+    path.write_text(config)
     train.main([*options, f"--output={killed}"])
     assert "Resuming sparse after step 2" in capsys.readouterr().err
 
@@ -133,7 +143,7 @@ def test_a_mesh_gives_the_losses_of_one_device_across_a_stop(training, tmp_path,
 def test_conversion_resumes_and_saves_a_model_to_generate_and_evaluate(
     dense_folder, tmp_path, monkeypatch, capsys
 ):
-    output = tmp_path / "converted model"
+    output = tmp_path / "converted model?"
     options = [*SMALL, f"--model={dense_folder}", "--length=128", "--warmup-steps=30"]
     steps = interrupt_step(monkeypatch, 12)
     with pytest.raises(KeyboardInterrupt):
@@ -181,6 +191,35 @@ def test_a_passkey_is_found_only_if_greedy_decoding_gives_all_of_it(model):
     answers = [answer, [answer[0] ^ 1, *answer[1:]], [*answer[:-1], answer[-1] ^ 1]]
     trials = [passkey.Trial(np.array(prompt + each), 6) for each in answers]
     assert [passkey.is_found(model, trial, "sparse") for trial in trials] == [True, False, False]
+
+
+@pytest.mark.parametrize("name", ["lr[3]", "a\\b", "a**b", "a\udcff"])
+@pytest.mark.parametrize("script", [convert, train])
+def test_a_folder_that_orbax_cannot_use_is_refused_at_once(script, name, tmp_path):
+    with pytest.raises(InputError, match="Orbax cannot save in"):
+        script.main([f"--output={tmp_path / name}"])
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["missing", ""])
+def test_missing_data_is_named_before_the_model_is_read(name, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit):
+        convert.main([f"--model={tmp_path}", f"--data={name}"])
+    assert f"{name!r} does not exist" in capsys.readouterr().err
+
+
+def test_evaluation_keeps_within_the_model_s_context_or_says_so(tmp_path, capsys):
+    """The sizes are those of SmolLM2 under a GPU's defaults."""
+    write_checkpoint(tmp_path, LLAMA | {"max_position_embeddings": 8192})
+    for kind, expected in ((None, [8192]), ("linear", [8192, 16_384]), ("yarn", [8192, 16_384])):
+        scaling = kind and {"rope_type": kind, "factor": 2.0}
+        model = models.from_pretrained(tmp_path, rope_scaling=scaling, index_branch=False)
+        assert evaluate.default_lengths(model, 16 * 128) == expected
+        command_line.warn_past_context(model, expected[-1])
+        assert not capsys.readouterr().err
+        command_line.warn_past_context(model, expected[-1] + 1)
+        assert f"context of {expected[-1]:,}" in capsys.readouterr().err
 
 
 def test_a_model_that_gives_nan_is_not_saved(dense_folder, tmp_path, monkeypatch):

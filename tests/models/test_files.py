@@ -36,9 +36,10 @@ def test_a_saved_model_reopens_as_sparse_with_its_dense_files_unchanged(
     assert_same_parameters(reopened, model)
     attention = reopened.blocks.attention
     assert (attention.block_size, attention.top_k_blocks) == (4, 3)
-    assert models.is_converted(tmp_path)
+    assert models.is_converted(str(tmp_path))
     assert not models.is_converted(dense_folder)
-    assert reopened.tokenizer == model.tokenizer
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+    assert reopened.tokenizer == model.tokenizer == models.Tokenizer.from_folder(str(tmp_path))
     assert "chat_template.jinja" in dict(reopened.tokenizer.files)
     saved, original = (
         safetensors.numpy.load_file(each / "model.safetensors") for each in (tmp_path, dense_folder)
@@ -48,7 +49,9 @@ def test_a_saved_model_reopens_as_sparse_with_its_dense_files_unchanged(
 
 def test_a_converted_model_opens_as_the_dense_one(model, tmp_path):
     models.save_pretrained(model, tmp_path)
-    models.save_pretrained(models.from_pretrained(tmp_path, index_branch=False), tmp_path)
+    dense = models.from_pretrained(tmp_path, index_branch=False)
+    assert dense.blocks.attention.mode == "dense"
+    models.save_pretrained(dense, tmp_path)
     assert not models.is_converted(tmp_path)
     assert not (tmp_path / "index_branch.safetensors").exists()
 
@@ -61,9 +64,12 @@ def test_shards_replace_a_single_file_and_the_reverse(model, tmp_path, monkeypat
     assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 2
     assert not (tmp_path / "model.safetensors").exists()
     assert_same_parameters(models.from_pretrained(tmp_path), model)
+    index = (tmp_path / "model.safetensors.index.json").read_bytes()
     models.save_pretrained(model, tmp_path)
     assert [path.name for path in tmp_path.glob("model*")] == ["model.safetensors"]
     assert (tmp_path / "notes.txt").read_text() == "mine"
+    (tmp_path / "model.safetensors.index.json").write_bytes(index)  # as transformers may leave it
+    assert_same_parameters(models.from_pretrained(tmp_path), model)
 
 
 def test_a_failed_save_leaves_the_folder_as_it_was(model, tmp_path, monkeypatch):
@@ -86,8 +92,9 @@ def test_a_rope_scaling_is_saved_where_transformers_reads_it(tmp_path):
     assert config["max_position_embeddings"] == 256
     found = models.from_pretrained(tmp_path).blocks.attention.rope_scaling
     assert found == scaled.blocks.attention.rope_scaling
-    further = models.from_pretrained(tmp_path, rope_scaling={"rope_type": "yarn", "factor": 8.0})
-    assert further.blocks.attention.rope_scaling == found | {"factor": 8.0}
+    for key in ("rope_type", "type"):
+        further = models.from_pretrained(tmp_path, rope_scaling={key: "yarn", "factor": 8.0})
+        assert further.blocks.attention.rope_scaling == found | {"factor": 8.0}
 
 
 def test_a_folder_of_version_0_1_opens_whole(dense_folder, tmp_path):
@@ -129,6 +136,8 @@ def test_a_folder_of_version_0_1_opens_whole(dense_folder, tmp_path):
         assert {name: getattr(model.blocks.attention, name) for name in options} == options
         assert model.norm.epsilon == 1e-5
         assert model.tokenizer.encode("ab").tolist() == [97, 98]
+    dense = arrays(models.from_pretrained(tmp_path, index_branch=False))
+    assert dense["blocks"]["attention"].keys() == {"query", "key", "value", "out"}
 
     shutil.rmtree(tmp_path / "parameters")
     with pytest.raises(models.CheckpointError, match=r"cannot read .*parameters"):
@@ -148,7 +157,9 @@ def test_a_folder_of_version_0_1_opens_whole(dense_folder, tmp_path):
         ({"model_type": "mistral", "sliding_window": 8}, {}, "sliding"),
         ({"quantization_config": {"quant_method": "fp8"}}, {}, "quantization_config"),
         ({"tie_word_embeddings": False}, {}, "lacks 'lm_head.weight'"),
-        ({"jax_msa": {}}, {}, "lacks .*indexer"),
+        ({"num_key_value_heads": 3}, {}, "must divide num_heads=2"),
+        ({"jax_msa": {}}, {}, "lacks index_branch.safetensors; copy it there, or delete"),
+        ({"jax_msa": {"top_k": 4}}, {}, "jax_msa may hold .* but is {'top_k': 4}"),
         ({}, {"layers.1.self_attn.k_proj": None}, "lacks 'model.layers.1.self_attn.k_proj.weight'"),
         ({}, {"layers.0.mlp.up_proj": (24, 8)}, r"up_proj.weight' must be \[24, 16\]"),
         ({}, {"layers.0.mlp.router": (4,)}, "no place for .*router"),
@@ -177,4 +188,6 @@ def test_what_transformers_could_not_reproduce_is_refused(model, dense_folder, t
         models.from_pretrained(dense_folder, use_sinks=True, **SELECTION)
     with pytest.raises(ValueError, match="needs model_type='qwen3'"):
         models.save_pretrained(model, tmp_path, model_type="minimax_m3_vl_text")
+    with pytest.raises(ValueError, match="but got int8"):
+        models.save_pretrained(model, tmp_path, dtype="int8")
     assert not any(tmp_path.iterdir())

@@ -50,6 +50,7 @@ def test_a_step_holds_neither_a_copy_of_the_cache_nor_all_logits(model):
         (Sampling(1.0, 3, 1.0), [0, 4 / 9, 2 / 9, 3 / 9]),
         (Sampling(1.0, None, 0.5), [0, 4 / 7, 0, 3 / 7]),
         (Sampling(1.0, 99, 0.01), [0, 1, 0, 0]),
+        (Sampling(1e-60, 3, 1.0), [0, 1, 0, 0]),
     ],
 )
 def test_tokens_are_drawn_with_their_probabilities(sampling, expected):
@@ -94,6 +95,19 @@ def test_the_chat_template_and_the_end_tokens(tmp_path):
     (tmp_path / "chat_template.jinja").write_text("{{ raise_exception('roles must alternate') }}")
     with pytest.raises(ValueError, match="roles must alternate"):
         models.Tokenizer.from_folder(tmp_path).encode_chat([])
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+def test_a_special_token_that_a_message_spells_out_stays_text(normalized, tmp_path):
+    path = write_checkpoint(tmp_path) / "tokenizer.json"
+    end = {"id": 256, "content": "<end>", "special": True, "normalized": normalized}
+    end |= dict.fromkeys(("single_word", "lstrip", "rstrip"), False)
+    changes = {"added_tokens": [end], "normalizer": {"type": "Lowercase"}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<end>"}')
+    chat = [{"role": "user", "content": "A<end><end>b"}]
+    tokens = models.Tokenizer.from_folder(tmp_path).encode_chat(chat)
+    assert tokens.tolist() == [*b"[user]a<end><end>b", 256, *b"[assistant]"]
 
 
 def test_a_saved_truncation_or_padding_is_ignored(tmp_path):
