@@ -170,7 +170,17 @@ def test_check_accepts_rounding(capsys):
     assert capsys.readouterr().out.count(" ok\n") == 1 + 7 + 7 + 7 + 1 + 1
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize(("token", "error"), [(1, 0.03), (700, 0.3 / np.sqrt(1.792))])
+def test_check_judges_a_row_that_cancels_by_the_rows_at_its_place(token, error):
+    """Rows have size 10 at the first 8 tokens and 1 after, so their mean square is 1.792."""
+    expected = np.where(np.arange(1000) < 8, 10.0, 1.0).repeat(64).reshape(1, 1000, 64, 1)
+    expected[0, token, 0] = 0
+    found = expected.copy()
+    found[0, token, 0] = 0.3
+    assert check._worst_row_error(found, expected, np.arange(1000)) == pytest.approx(error, 0.01)
+
+
+@pytest.mark.long
 def test_check_accepts_the_rounding_of_a_long_document_s_first_tokens():
     """One head's query gradient nearly cancels there, and is off by 3.6% of the average row."""
     shape = shapes.SHAPES["m3"]._replace(head_size=64)
