@@ -32,6 +32,12 @@ def at_least(least: int) -> Callable[[str], int]:
     return integer
 
 
+def length(text: str) -> int:
+    if not 2 <= int(text) <= 2**24:
+        raise argparse.ArgumentTypeError(f"must be from 2 to 2**24 tokens, but got {text}")
+    return int(text)
+
+
 def seed(text: str) -> int:
     if not 0 <= int(text) < 2**63:
         raise argparse.ArgumentTypeError(f"must be at least 0 and under 2**63, but got {text}")

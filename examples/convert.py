@@ -33,7 +33,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
-    add("--length", type=at_least(2), help="tokens in a sequence")
+    add("--length", type=command_line.length, help="tokens in a sequence")
     add("--batch", type=at_least(1), default=1, help="sequences in a step")
     add("--warmup-steps", type=at_least(1), default=100, help="steps for the index branches alone")
     add("--warmup-rate", type=positive, default=1e-2, help="their learning rate")

@@ -25,7 +25,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("model", help="the --output folder of convert.py, or a converted model's hub name")
     add(
         "--lengths",
-        type=at_least(2),
+        type=command_line.length,
         nargs="+",
         help="default: 4 times the keys read, and 8 times if the model's context allows",
     )

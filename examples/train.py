@@ -59,7 +59,7 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     add("--config", type=Path, help="a config.json; a tokenizer.json beside it replaces bytes")
     add("--steps", type=at_least(1), help="in all")
     add("--warmup-steps", type=at_least(0), help="before sparse attention; a fifth if None")
-    add("--length", type=at_least(2), help="tokens in a sequence")
+    add("--length", type=command_line.length, help="tokens in a sequence")
     add("--batch", type=at_least(1), help="sequences in a step")
     add("--learning-rate", type=positive, help="at its peak")
     add("--held-out", type=at_least(1), help="batches to measure on")

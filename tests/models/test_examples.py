@@ -209,6 +209,14 @@ def test_missing_data_is_named_before_the_model_is_read(name, tmp_path, capsys, 
     assert f"{name!r} does not exist" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("length", [1, 2**24 + 1])
+@pytest.mark.parametrize("script", [convert, train, evaluate])
+def test_a_length_that_attention_cannot_take_is_refused_at_once(script, length, capsys):
+    with pytest.raises(SystemExit):
+        script.parse_arguments([f"--length={length}"])
+    assert "must be from 2 to 2**24 tokens" in capsys.readouterr().err
+
+
 def test_evaluation_keeps_within_the_model_s_context_or_says_so(tmp_path, capsys):
     """The sizes are those of SmolLM2 under a GPU's defaults."""
     write_checkpoint(tmp_path, LLAMA | {"max_position_embeddings": 8192})
