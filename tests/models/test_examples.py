@@ -213,7 +213,7 @@ def test_missing_data_is_named_before_the_model_is_read(name, tmp_path, capsys, 
 @pytest.mark.parametrize("script", [convert, train, evaluate])
 def test_a_length_that_attention_cannot_take_is_refused_at_once(script, length, capsys):
     with pytest.raises(SystemExit):
-        script.parse_arguments([f"--length={length}"])
+        script.main([f"--length={length}"])
     assert "must be from 2 to 2**24 tokens" in capsys.readouterr().err
 
 
