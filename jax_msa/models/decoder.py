@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jax_msa.core.remat import save_context
 from jax_msa.core.sampled_loss import SampledLoss
 from jax_msa.layers import SparseAttention, StackedCache
+from jax_msa.layers.checks import check_size
 from jax_msa.models.chunks import map_chunks
 from jax_msa.models.config import Config
 from jax_msa.models.sharding import Parts, TokenLayout, mesh_axes, on_each_device, reshard
@@ -160,8 +161,7 @@ class Decoder(nnx.Module):
 
     def last_logits(self, tokens: ArrayLike, count: int, *, mode: str | None = None) -> jax.Array:
         """The logits of each row's last `count` tokens alone, `[B, count, vocabulary]`."""
-        if count < 1:
-            raise ValueError(f"count must be at least 1, but got {count}")
+        check_size("count", count)
 
         def run(parts: Parts, tokens: jax.Array) -> jax.Array:
             x, _ = self._layers(parts, tokens, None, mode=mode)
