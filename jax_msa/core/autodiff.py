@@ -49,10 +49,12 @@ class Outputs(NamedTuple):
 
 
 class Residuals(NamedTuple):
-    """If no operand of a branch is differentiated, a stand-in of another rank replaces its array.
+    """What the forward pass saves for the backward pass.
 
-    None cannot say so. JAX traces `_forward` for each choice of differentiated operands, but keeps
-    only the latest residuals' tree and `vmap` axes, so those must be the same for every choice.
+    `out` serves the main branch's gradients, and `index_lse` the index branch's. If a branch is not
+    differentiated, its field holds a placeholder of another rank. It cannot be None: JAX traces
+    `_forward` for each choice of differentiated operands, but keeps only the latest residuals' tree
+    and `vmap` axes, so those must be the same for every choice.
     """
 
     inputs: Inputs
@@ -144,7 +146,7 @@ def _forward(settings: Settings, *primals: Any) -> tuple[Outputs, Residuals]:
     inputs, blocks, visibility = custom_vjp_primal_tree_values(primals)
     perturbed = [primal is not None and primal.perturbed for primal in primals[0]]
     outputs, index_lse = _evaluate(settings, inputs, blocks, visibility, any(perturbed[3:]))
-    # Each stand-in is saved anyway, and so takes no memory.
+    # The placeholders are arrays that are saved anyway, so they take no memory.
     out = outputs.out if any(perturbed[:3]) else outputs.lse
     index_lse = outputs.out if index_lse is None else index_lse
     return outputs, Residuals(inputs, blocks, visibility, outputs.lse, out, index_lse)

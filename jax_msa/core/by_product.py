@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 from jax.extend.core.primitives import copy_p
 from jax.interpreters import partial_eval
 
-from jax_msa.core.mapping import passive_primitive
+from jax_msa.core.mapping import forwarding_primitive
 
 
 def prefer_by_product(
@@ -42,5 +42,5 @@ def _remove_dead_code(read: Sequence[bool], *rest: Any) -> tuple[list[bool], Jax
     return needed, eqn.replace(primitive=copy_p, invars=[source], outvars=[target])
 
 
-_choice = passive_primitive("prefer_by_product", _choose)
+_choice = forwarding_primitive("prefer_by_product", _choose)
 partial_eval.dce_rules[_choice] = _remove_dead_code

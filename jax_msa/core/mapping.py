@@ -18,8 +18,8 @@ def mapped_together(*arrays: jax.Array) -> Sequence[jax.Array]:
     return results
 
 
-def passive_primitive(name: str, function: Any) -> Primitive:
-    """A primitive that returns some of its operands: those in the list that `function` gives.
+def forwarding_primitive(name: str, function: Any) -> Primitive:
+    """A primitive that computes nothing: its results are the operands that `function` picks.
 
     Under `vmap` its results are all mapped, unless no operand is.
     """
@@ -43,4 +43,4 @@ def passive_primitive(name: str, function: Any) -> Primitive:
     return primitive
 
 
-_together = passive_primitive("mapped_together", lambda *arrays: list(arrays))
+_together = forwarding_primitive("mapped_together", lambda *arrays: list(arrays))
