@@ -21,9 +21,10 @@ using Words = ffi::Span<const int64_t>;
 
 // A parameter is encoded as its kind, followed by:
 enum Kind : int64_t {
-  kScalar = 0,     // its 32 bits
-  kPointer = 1,    // a buffer's index
-  kTensorMap = 2,  // a buffer's index, the rank, the shape and the box
+  kScalar = 0,         // its 32 bits
+  kPointer = 1,        // a buffer's index
+  kTensorMap = 2,      // a buffer's index, the rank, the shape and the box
+  kWideTensorMap = 3,  // the same; see `EncodeTensorMap`
 };
 
 // One argument of a kernel.
@@ -54,18 +55,19 @@ std::vector<Argument> DecodeArguments(Words words, ffi::RemainingArgs operands,
 
   std::vector<Argument> arguments;
   while (cursor < words.size()) {
-    switch (take(1)[0]) {
+    switch (int64_t kind = take(1)[0]) {
       case kScalar:
         arguments.emplace_back(static_cast<int32_t>(take(1)[0]));
         break;
       case kPointer:
         arguments.emplace_back(take_buffer().untyped_data());
         break;
-      case kTensorMap: {
+      case kTensorMap:
+      case kWideTensorMap: {
         ffi::AnyBuffer buffer = take_buffer();
         size_t rank = take(1)[0];
         Words shape = take(rank), box = take(rank);
-        arguments.emplace_back(EncodeTensorMap(buffer, shape, box));
+        arguments.emplace_back(EncodeTensorMap(buffer, shape, box, kind == kWideTensorMap));
         break;
       }
       default:

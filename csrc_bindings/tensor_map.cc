@@ -20,7 +20,7 @@ CUtensorMapDataType ElementType(DataType type) {
 
 }  // namespace
 
-CUtensorMap EncodeTensorMap(xla::ffi::AnyBuffer buffer, Extents shape, Extents box) {
+CUtensorMap EncodeTensorMap(xla::ffi::AnyBuffer buffer, Extents shape, Extents box, bool wide) {
   const size_t rank = shape.size();
   if (rank > kMaxRank) throw std::invalid_argument("a tensor map has at most 5 axes");
 
@@ -39,7 +39,8 @@ CUtensorMap EncodeTensorMap(xla::ffi::AnyBuffer buffer, Extents shape, Extents b
   Driver::Get().cuTensorMapEncodeTiled(
       &map, ElementType(buffer.element_type()), rank, buffer.untyped_data(), sizes, strides,
       box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      wide ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return map;
 }
 

@@ -1,5 +1,7 @@
 """Attention for a few queries: a thread block for each selected block, and no work list."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 
@@ -34,8 +36,8 @@ def attend(
     partials = Kernel("decode", query.dtype, {"head_size": size, "block_size": block_size})(
         (batch * queries * heads, slots, 1),
         query=query,
-        key=key_windows(key, block_size),
-        value=key_windows(value, block_size),
+        key=replace(key_windows(key, block_size), streamed_row=size),
+        value=replace(key_windows(value, block_size), streamed_row=size),
         blocks=blocks,
         start=visibility.start,
         position=visibility.position,

@@ -45,10 +45,11 @@ def top_blocks(
         "width": width,
     }
     shape = batch, queries, heads
+    streamed_row = index_key.shape[3] if rows == ROWS else 0
     best = Kernel("select", index_query.dtype, options)(
         (ctas, splits, 1),
         index_query=pad(index_query, 3, size, 0),
-        index_key=Tiled(index_key, index_key.shape, (1, block_size, 1)),
+        index_key=Tiled(index_key, index_key.shape, (1, block_size, 1), streamed_row),
         start=visibility.start,
         position=visibility.position,
         queries=queries,

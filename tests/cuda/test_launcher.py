@@ -114,6 +114,8 @@ def test_arguments_reach_the_kernel(driver):
         ]
     launch(VALUES, viewed=jnp.zeros(384, jnp.float8_e4m3fn)).block_until_ready()
     assert driver.calls("cuTensorMapEncodeTiled")[-1][:4] == [0, [128, 3], [128], [128, 2]]
+    launch(VALUES, view=TensorMapSpec(0, (3, 128), (2, 128), wide=True)).block_until_ready()
+    assert driver.calls("cuTensorMapEncodeTiled")[-1][-4:] == [0, 3, 3, 0]  # 256-byte promotion
 
 
 @with_mock_driver

@@ -16,7 +16,7 @@ from jax_msa.primitives import Visibility
 LOG2_E = math.log2(math.e)
 """The kernels exponentiate in base 2."""
 FORWARD_EDGES = 64
-"""Enough edges for a window to pay for loading its keys. The output and the loss share a list."""
+"""Enough edges for a window to pay for loading its keys."""
 BACKWARD_EDGES = 1024
 """Enough edges for a window to pay for writing out its gradients."""
 _LEAST_BOX_ROWS = 4

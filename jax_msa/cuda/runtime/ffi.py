@@ -25,8 +25,8 @@ LAUNCHER = Path(__file__).parents[1] / "launcher.abi3.so"
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_THREADS = 1024
 _MAX_SHARED_BYTES = 227 * 1024
-_SCALAR, _POINTER, _TENSOR_MAP = range(3)  # `Kind` in launch.cc
-_BYTES = {_SCALAR: 4, _POINTER: 8, _TENSOR_MAP: 128}
+_SCALAR, _POINTER, _TENSOR_MAP, _WIDE_TENSOR_MAP = range(4)  # `Kind` in launch.cc
+_BYTES = {_SCALAR: 4, _POINTER: 8, _TENSOR_MAP: 128, _WIDE_TENSOR_MAP: 128}
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class TensorMapSpec:
     buffer: int
     shape: tuple[int, ...]
     box: tuple[int, ...]
+    wide: bool = False
+    """Whether a miss in the L2 cache fetches 256 bytes, and not 128."""
 
 
 Parameter = Pointer | TensorMapSpec | int | float  # scalars are passed as int32 and float32
@@ -111,9 +113,9 @@ def _encode(parameter: Parameter, buffers: Sequence[_Buffer]) -> tuple[int, ...]
     match parameter:
         case Pointer(buffer):
             return _POINTER, buffer
-        case TensorMapSpec(buffer, shape, box):
+        case TensorMapSpec(buffer, shape, box, wide):
             _check_tensor_map(parameter, buffers[buffer])
-            return _TENSOR_MAP, buffer, len(shape), *shape, *box
+            return _WIDE_TENSOR_MAP if wide else _TENSOR_MAP, buffer, len(shape), *shape, *box
         case int() | np.integer() if -(2**31) <= parameter < 2**31:
             return _SCALAR, int(parameter)
         case float() | np.floating():

@@ -25,6 +25,13 @@ class Tiled:
     shape: tuple[int, ...]
     box: tuple[int, ...]
     """The box's sizes on the axes before the last, along which it is one panel wide."""
+    streamed_row: int = 0
+    """If each row is read once, from memory, the elements of it that the kernel reads together."""
+
+    @property
+    def wide(self) -> bool:
+        """Memory is faster if a row's first panel brings the second into the L2 cache with it."""
+        return self.streamed_row * self.array.dtype.itemsize >= 2 * PANEL_BYTES
 
 
 @dataclass(frozen=True)
@@ -69,7 +76,8 @@ class Kernel:
             elif isinstance(argument, Tiled):
                 itemsize = argument.array.dtype.itemsize
                 box = (*argument.box, PANEL_BYTES // itemsize)
-                parameters.append(ffi.TensorMapSpec(len(operands), argument.shape, box))
+                view = ffi.TensorMapSpec(len(operands), argument.shape, box, argument.wide)
+                parameters.append(view)
                 signature.append((label, "tensor_map", itemsize))
                 operands.append(argument.array)
             else:

@@ -15,7 +15,7 @@ from jax_msa.kernels.device.memory import (
     async_proxy_fence,
     store_shared,
 )
-from jax_msa.kernels.device.pipeline import Barrier, BarrierRing, TensorMap
+from jax_msa.kernels.device.pipeline import Barrier, BarrierRing, TensorMap, eviction_policy
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Decode(DeviceKernel):
                 for source, tile, barrier in zip((key, value), tiles, filled, strict=True):
                     barrier.arrive(tile.size)
                     with when(ptx.lane() == 0):
-                        source.copy_tile(tile, corner, barrier)
+                        source.copy_tile(tile, corner, barrier, eviction_policy(streaming=True))
             out = self._attend(operand, tiles, filled, length, scale, lse)
             for row, words, is_present in zip(rows, out, present, strict=True):
                 target = partials.row(row * slots + slot, self.head_size)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from jax_msa.kernels.abi import PANEL_BYTES
 from jax_msa.kernels.device import ptx
@@ -93,14 +93,25 @@ class TensorMap:
     descriptor: Int64
     itemsize: int
 
-    def copy_tile(self, target: SmemTile, corner: Sequence[Int32], filled: Barrier) -> None:
-        """Starts the copy of a box for each of the tile's panels. `corner` is outermost first."""
-        text = (
-            f"cp.async.bulk.tensor.{len(corner)}d.shared::cta.global"
-            f".mbarrier::complete_tx::bytes [$0], [$1, {ptx.vector(3, len(corner))}], [$2];"
-        )
+    def copy_tile(
+        self,
+        target: SmemTile,
+        corner: Sequence[Int32],
+        filled: Barrier,
+        policy: Int64 | None = None,
+    ) -> None:
+        """Starts the copy of a box for each of the tile's panels. `corner` is outermost first.
+
+        `policy` is an `eviction_policy`.
+        """
+        rank = len(corner)
+        name = f"cp.async.bulk.tensor.{rank}d.shared::cta.global.mbarrier::complete_tx::bytes"
+        operands, hints = f"[$0], [$1, {ptx.vector(3, rank)}], [$2]", []
+        if policy is not None:
+            name, operands, hints = f"{name}.L2::cache_hint", f"{operands}, ${3 + rank}", [policy]
         for panel, place in enumerate(self._boxes(target, corner)):
-            asm(text, inputs=[target.panel(panel).address, self.descriptor, filled.address, *place])
+            addresses = target.panel(panel).address, self.descriptor, filled.address
+            asm(f"{name} {operands};", inputs=[*addresses, *place, *hints])
 
     def prefetch_tile(self, target: SmemTile, corner: Sequence[Int32]) -> None:
         """Brings what `copy_tile` would read as far as the L2 cache."""
@@ -114,6 +125,15 @@ class TensorMap:
         *outer, column = map(Int32, corner)
         width = PANEL_BYTES // self.itemsize
         return [[column + panel * width, *reversed(outer)] for panel in range(target.panels)]
+
+
+def eviction_policy(streaming: Boolean | bool) -> Int64:
+    """With `streaming`, what a copy reads is the first to leave the L2 cache."""
+    first, normal = (
+        ptx.compute(f"createpolicy.fractional.L2::evict_{priority}.b64", Int64)
+        for priority in ("first", "normal")
+    )
+    return ptx.where(Boolean(streaming), first, normal)
 
 
 def copy_contiguous(target: Int32, source: Global, size: Int32, filled: Barrier) -> None:

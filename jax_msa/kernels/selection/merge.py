@@ -41,6 +41,11 @@ class MergeLists(DeviceKernel):
     def threads(self) -> int:
         return 2 * ptx.WARPGROUP
 
+    @property
+    def _list_bytes(self) -> int:
+        """Room for an odd number of entries, so that the lists begin in different banks."""
+        return (self.count | 1) * _ENTRY_BYTES
+
     def trace(
         self,
         shared: SharedMemory,
@@ -56,10 +61,11 @@ class MergeLists(DeviceKernel):
         All its threads load the lists, so that one warp can merge them with no wait for memory.
         """
         row, count = cute.arch.block_idx()[0], self.count
-        entries = shared.allocate(((MOST_SPLITS + 1) * count) * _ENTRY_BYTES)
+        entries = shared.allocate((MOST_SPLITS + 1) * self._list_bytes)
         for entry in run_time_range(ptx.thread(), splits * count, self.threads):
+            split, place = ptx.divide(entry, count)
             for word, source in enumerate((list_scores, list_blocks)):
-                target = entries + entry * _ENTRY_BYTES + 4 * word
+                target = entries + split * self._list_bytes + place * _ENTRY_BYTES + 4 * word
                 copy_by_thread(target, source.row(row, splits * count), entry, 4)
         finish_thread_copies()
         cute.arch.barrier()
@@ -72,7 +78,7 @@ class MergeLists(DeviceKernel):
         for first in range(0, MOST_SPLITS, ptx.WARP):
             split = ptx.lane() + first
             length = ptx.where(split < splits, Int32(self.count), 0)
-            cursors.append(_Cursor(entries + split * (self.count * _ENTRY_BYTES), length))
+            cursors.append(_Cursor(entries + split * self._list_bytes, length))
 
         for place in run_time_range(0, self.count):
             ranks = [each.rank.value for each in cursors]

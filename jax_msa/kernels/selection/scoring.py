@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from cutlass import Float32, Int32, Uint32
+from cutlass import Float32, Int32, Int64, Uint32
 
 from jax_msa.kernels.abi import ROWS
 from jax_msa.kernels.base import DeviceKernel
@@ -65,7 +65,7 @@ class Scorer:
         self._filled = BarrierRing(shared, stages, arrivals=1)
         self._released = BarrierRing(shared, stages, arrivals=releases)
 
-    def produce(self, index_key: TensorMap, corners: Corners) -> None:
+    def produce(self, index_key: TensorMap, corners: Corners, policy: Int64 | None = None) -> None:
         """The work of the producer's warpgroup."""
         with when(ptx.warp() == 0):
             for use, corner in numbered(corners()):
@@ -73,7 +73,7 @@ class Scorer:
                 self._released.wait_for_reuse(use)
                 filled.arrive(stage.size)
                 with when(ptx.lane() == 0):
-                    index_key.copy_tile(stage, corner, filled)
+                    index_key.copy_tile(stage, corner, filled, policy)
 
     def begin(self, consumer: Int32, queries: list[list[Int32]]) -> None:
         """A consumer hands over its bands of queries, as left operands."""

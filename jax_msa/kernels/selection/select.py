@@ -9,17 +9,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import Float32, Int32, cute
+from cutlass import Float32, Int32, Int64, cute
 
 from jax_msa.kernels.abi import ROWS
 from jax_msa.kernels.device import fragments, ptx
 from jax_msa.kernels.device.flow import Registers, Variable
 from jax_msa.kernels.device.memory import Global, SharedMemory
-from jax_msa.kernels.device.pipeline import TensorMap, specialize
+from jax_msa.kernels.device.pipeline import TensorMap, eviction_policy, specialize
 from jax_msa.kernels.selection.ranking import Ranking, own_peak
 from jax_msa.kernels.selection.rows import NO_DOCUMENT, Problem, Rows
 from jax_msa.kernels.selection.scoring import RegisterScorer, Scorer, ScoringKernel
 from jax_msa.kernels.selection.tcgen05_scoring import Tcgen05Scorer
+
+CACHED_KEY_BYTES = 40 << 20
+"""About the most that stays in an H100's L2 cache from one decoding step to the next."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,9 @@ class Select(ScoringKernel):
         scorer = (Tcgen05Scorer if self.instruction == "tcgen05" else RegisterScorer)(self, shared)
         rows = Rows(Problem(**problem), self.rows, self.block_size)
         specialize(
-            lambda: scorer.produce(index_key, lambda: self._corners(rows)),
+            lambda: scorer.produce(
+                index_key, lambda: self._corners(rows), self._key_policy(problem["keys"])
+            ),
             lambda consumer: self._consume(
                 scorer, rows, consumer, index_query, problem["keys"], scores, blocks
             ),
@@ -54,6 +59,12 @@ class Select(ScoringKernel):
             self._consumer_registers,
             self.ctas_per_sm,
         )
+
+    def _key_policy(self, keys: Int32) -> Int64 | None:
+        """Decoding reads each key once. Keys too many for the L2 cache should not flush it."""
+        if self.rows > ROWS:
+            return None
+        return eviction_policy(keys * cute.arch.grid_dim()[0] > CACHED_KEY_BYTES // self.row_bytes)
 
     def _corners(self, rows: Rows) -> Iterator[list[Int32]]:
         key_head = rows.key_head

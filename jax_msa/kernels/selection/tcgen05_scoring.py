@@ -6,7 +6,7 @@ turn, so that one fills while it reads the other.
 
 from collections.abc import Callable, Iterator
 
-from cutlass import Int32, cute
+from cutlass import Int32, Int64, cute
 
 from jax_msa.kernels.device import ptx, tcgen05
 from jax_msa.kernels.device.flow import Registers, when
@@ -32,8 +32,8 @@ class Tcgen05Scorer(Scorer):
             tcgen05.allocate(self._allocation, self._columns)
         tcgen05.fence_before_sync()
 
-    def produce(self, index_key: TensorMap, corners: Corners) -> None:
-        super().produce(index_key, corners)
+    def produce(self, index_key: TensorMap, corners: Corners, policy: Int64 | None = None) -> None:
+        super().produce(index_key, corners, policy)
         with when(ptx.warp() == 1):
             for use, _ in numbered(corners()):
                 with when(ptx.lane() == 0):
