@@ -151,6 +151,8 @@ auto WithCall(Binding binding) {
 // The library's only exported symbols.
 extern "C" [[gnu::visibility("default")]] XLA_FFI_Error* JaxMsaPrepare(XLA_FFI_CallFrame*);
 extern "C" [[gnu::visibility("default")]] XLA_FFI_Error* JaxMsaLaunch(XLA_FFI_CallFrame*);
+// By this, Python knows a build that is older than the calls that it would write.
+extern "C" [[gnu::visibility("default")]] int JaxMsaLastKind() { return kWideTensorMap; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxMsaPrepare, Prepare,
                               WithCall(ffi::Ffi::Bind<ffi::ExecutionStage::kPrepare>()),

@@ -138,12 +138,17 @@ def test_index_keys_cached_in_fp8(configuration, tokens, implementation):
     judge.check(case.replace(block_indices=blocks), results)
 
 
-@pytest.mark.parametrize("tokens", [1, 8])
-def test_selection_in_a_long_cache(tokens, implementation):
-    """More blocks than a GPU has multiprocessors, beside a row that has few."""
-    offsets = np.array([40_000 - tokens, 900], np.int32)
-    case = cases.draw(GROUP4._replace(query_heads=4, kv_heads=1), 2, tokens, 40_000)
-    case = case.replace(query_offset=offsets)
+@pytest.mark.parametrize(
+    ("tokens", "keys", "top_k_blocks"), [(1, 40_000, 4), (8, 40_000, 4), (2, 90_000, 17)]
+)
+def test_selection_in_a_long_cache(tokens, keys, top_k_blocks, implementation):
+    """More blocks than a GPU has multiprocessors, beside a row that has few.
+
+    The last case has too many keys for the L2 cache, and lists of even length, which are padded.
+    """
+    configuration = GROUP4._replace(query_heads=4, kv_heads=1, top_k_blocks=top_k_blocks)
+    offsets = np.array([keys - tokens, 900], np.int32)
+    case = cases.draw(configuration, 2, tokens, keys).replace(query_offset=offsets)
     blocks = np.asarray(cases.run_selection(case, implementation))
     judge.report(judge.case_selection_faults(case, blocks))
 

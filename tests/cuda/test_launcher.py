@@ -4,6 +4,7 @@ import ctypes
 import functools
 import json
 import os
+import re
 import struct
 import subprocess
 import sys
@@ -231,6 +232,11 @@ def test_a_missing_launcher_says_how_to_build_it(monkeypatch, tmp_path):
     monkeypatch.setattr(ffi, "nvidia_gpu", object)
     with pytest.raises(RuntimeError, match=r"absent\.so.*pip install -e \."):
         jax.eval_shape(launch, VALUES)
+
+
+def test_a_stale_launcher_says_how_to_build_it(monkeypatch):
+    monkeypatch.setitem(ffi._BYTES, max(ffi._BYTES) + 1, 4)  # A kind that this build lacks.
+    assert re.search(r"older sources.*pip install -e \.", ffi._register())
 
 
 def test_importing_the_package_registers_the_handler_and_starts_no_backend():

@@ -14,6 +14,7 @@ import jax_msa
 from jax_msa import ContextParallel
 from jax_msa.cuda import support
 from jax_msa.cuda.key_major import plan
+from jax_msa.cuda.runtime import ffi
 from tests.support import cases
 from tests.support.configurations import GROUP4
 from tests.support.programs import (
@@ -66,6 +67,21 @@ def test_the_default_takes_the_kernels_only_when_lowering_for_cuda():
     function = step(forward(implementation=None))
     assert launches(lower(function)) == ONCE
     assert "jax_msa_launch" not in lower(function, platform="cpu")
+
+
+@pytest.mark.parametrize(("queries", "wide"), [(1, {"msa_select", "msa_decode"}), (777, set())])
+def test_only_decoding_asks_for_wide_requests(queries, wide, monkeypatch):
+    found, launch = set(), ffi.launch
+
+    def recording(name, cubin, *, parameters, **others):
+        if any(getattr(each, "wide", False) for each in parameters):
+            found.add(name)
+        return launch(name, cubin, parameters=parameters, **others)
+
+    monkeypatch.setattr(ffi, "launch", recording)
+    case = cases.draw(GROUP4, 1, queries, 777)  # A length that no other test has traced.
+    jax.eval_shape(forward(implementation="cuda"), case)
+    assert found == wide
 
 
 def test_an_unused_loss_launches_nothing():

@@ -184,6 +184,8 @@ def _register() -> str | None:
     try:
         library = ctypes.CDLL(str(LAUNCHER))
         stages = {"prepare": library.JaxMsaPrepare, "execute": library.JaxMsaLaunch}
+        if library.JaxMsaLastKind() < max(_BYTES):
+            raise OSError(f"{LAUNCHER} was built from older sources")
     except (OSError, AttributeError) as error:
         return f"the launcher cannot be loaded ({error}); in a checkout, run `pip install -e .`"
     handlers = {stage: jax.ffi.pycapsule(handler) for stage, handler in stages.items()}

@@ -26,11 +26,14 @@ class Tiled:
     box: tuple[int, ...]
     """The box's sizes on the axes before the last, along which it is one panel wide."""
     streamed_row: int = 0
-    """If each row is read once, from memory, the elements of it that the kernel reads together."""
+    """For an array that streams from memory, the elements of a row that are read together.
+
+    It is 0 for one that the kernel mostly finds in the L2 cache.
+    """
 
     @property
     def wide(self) -> bool:
-        """Memory is faster if a row's first panel brings the second into the L2 cache with it."""
+        """Whether a row's first panel should bring the second into the L2 cache with it."""
         return self.streamed_row * self.array.dtype.itemsize >= 2 * PANEL_BYTES
 
 
