@@ -36,8 +36,8 @@ def attend(
     partials = Kernel("decode", query.dtype, {"head_size": size, "block_size": block_size})(
         (batch * queries * heads, slots, 1),
         query=query,
-        key=replace(key_windows(key, block_size), streamed_row=size),
-        value=replace(key_windows(value, block_size), streamed_row=size),
+        key=replace(key_windows(key, block_size), streamed_run=size),
+        value=replace(key_windows(value, block_size), streamed_run=size),
         blocks=blocks,
         start=visibility.start,
         position=visibility.position,

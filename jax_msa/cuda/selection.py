@@ -45,11 +45,12 @@ def top_blocks(
         "width": width,
     }
     shape = batch, queries, heads
-    streamed_row = index_key.shape[3] if rows == ROWS else 0
+    adjacent_keys = block_size if key_heads == 1 else 1
+    streamed_run = adjacent_keys * index_key.shape[3] if rows == ROWS else 0
     best = Kernel("select", index_query.dtype, options)(
         (ctas, splits, 1),
         index_query=pad(index_query, 3, size, 0),
-        index_key=Tiled(index_key, index_key.shape, (1, block_size, 1), streamed_row),
+        index_key=Tiled(index_key, index_key.shape, (1, block_size, 1), streamed_run),
         start=visibility.start,
         position=visibility.position,
         queries=queries,

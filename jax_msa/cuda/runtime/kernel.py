@@ -25,16 +25,16 @@ class Tiled:
     shape: tuple[int, ...]
     box: tuple[int, ...]
     """The box's sizes on the axes before the last, along which it is one panel wide."""
-    streamed_row: int = 0
-    """For an array that streams from memory, the elements of a row that are read together.
+    streamed_run: int = 0
+    """For an array that streams from memory, the adjacent elements that are read together.
 
     It is 0 for one that the kernel mostly finds in the L2 cache.
     """
 
     @property
     def wide(self) -> bool:
-        """Whether a row's first panel should bring the second into the L2 cache with it."""
-        return self.streamed_row * self.array.dtype.itemsize >= 2 * PANEL_BYTES
+        """Whether a request for 128 bytes should bring the next 128 into the L2 cache too."""
+        return self.streamed_run * self.array.dtype.itemsize >= 2 * PANEL_BYTES
 
 
 @dataclass(frozen=True)
