@@ -104,7 +104,7 @@ def render(columns: list[str], names: list[str], figures: Figures) -> str:
     if columns == ["machine"]:
         (device,) = {row["device"] for row in figures.values()}
         versions = " and ".join(sorted({row["versions"]["jax"] for row in figures.values()}))
-        return f"The figures are from one {device}, with jax {versions}."
+        return f"The figures are from the {device}, with jax {versions}."
     rows: Figures = {}
     for name in names:
         group, at, build = name.partition("@")
