@@ -69,8 +69,16 @@ def test_the_default_takes_the_kernels_only_when_lowering_for_cuda():
     assert "jax_msa_launch" not in lower(function, platform="cpu")
 
 
-@pytest.mark.parametrize(("queries", "wide"), [(1, {"msa_select", "msa_decode"}), (777, set())])
-def test_only_decoding_asks_for_wide_requests(queries, wide, monkeypatch):
+@pytest.mark.parametrize(
+    ("configuration", "queries", "wide"),
+    [
+        (GROUP4, 1, {"msa_select", "msa_decode"}),
+        (GROUP4, 777, set()),
+        (GROUP4._replace(index_size=64), 1, {"msa_select", "msa_decode"}),
+        (GROUP4._replace(index_size=64, index_key_heads=2), 1, {"msa_decode"}),
+    ],
+)
+def test_wide_requests_are_for_decoding_adjacent_bytes(configuration, queries, wide, monkeypatch):
     found, launch = set(), ffi.launch
 
     def recording(name, cubin, *, parameters, **others):
@@ -79,7 +87,7 @@ def test_only_decoding_asks_for_wide_requests(queries, wide, monkeypatch):
         return launch(name, cubin, parameters=parameters, **others)
 
     monkeypatch.setattr(ffi, "launch", recording)
-    case = cases.draw(GROUP4, 1, queries, 777)  # A length that no other test has traced.
+    case = cases.draw(configuration, 1, queries, 777)  # A length that no other test has traced.
     jax.eval_shape(forward(implementation="cuda"), case)
     assert found == wide
 
