@@ -92,7 +92,9 @@ def _tile(count: int, block_size: int, size: int, itemsize: int) -> tuple[int, i
 
 def _tcgen05_tile(count: int, block_size: int) -> tuple[int, int]:
     """Queries are in shared memory, so only the lists compete with the products for registers."""
-    return 256, min(128 if count <= 16 else 64 if count <= 32 else 32, block_size)
+    if block_size == 64:  # Read in two parts, such a block makes ptxas spill beside long lists.
+        return 256, block_size
+    return 256, 128 if count <= 16 else 64 if count <= 32 else 32
 
 
 def _splits(ctas: int, rows: int, queries: int, keys: int, block_size: int) -> int:
