@@ -24,7 +24,7 @@ enum Kind : int64_t {
   kScalar = 0,         // its 32 bits
   kPointer = 1,        // a buffer's index
   kTensorMap = 2,      // a buffer's index, the rank, the shape and the box
-  kWideTensorMap = 3,  // the same; see `EncodeTensorMap`
+  kWideTensorMap = 3,  // the same, with an L2 promotion of 256 bytes in place of 128
 };
 
 // One argument of a kernel.
@@ -151,7 +151,7 @@ auto WithCall(Binding binding) {
 // The library's only exported symbols.
 extern "C" [[gnu::visibility("default")]] XLA_FFI_Error* JaxMsaPrepare(XLA_FFI_CallFrame*);
 extern "C" [[gnu::visibility("default")]] XLA_FFI_Error* JaxMsaLaunch(XLA_FFI_CallFrame*);
-// By this, Python knows a build that is older than the calls that it would write.
+// The highest `Kind` that this build decodes. Python checks it, to detect a stale build.
 extern "C" [[gnu::visibility("default")]] int JaxMsaLastKind() { return kWideTensorMap; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxMsaPrepare, Prepare,

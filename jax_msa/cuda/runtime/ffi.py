@@ -48,7 +48,7 @@ class TensorMapSpec:
     shape: tuple[int, ...]
     box: tuple[int, ...]
     wide: bool = False
-    """Whether a miss in the L2 cache fetches 256 bytes, and not 128."""
+    """Sets the L2 promotion, which is what a miss fetches, to 256 bytes in place of 128."""
 
 
 Parameter = Pointer | TensorMapSpec | int | float  # scalars are passed as int32 and float32

@@ -33,7 +33,7 @@ class Tiled:
 
     @property
     def wide(self) -> bool:
-        """Whether a request for 128 bytes should bring the next 128 into the L2 cache too."""
+        """Whether to use an L2 promotion of 256 bytes: only if the kernel reads them all."""
         return self.streamed_run * self.array.dtype.itemsize >= 2 * PANEL_BYTES
 
 

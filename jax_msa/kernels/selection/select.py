@@ -61,7 +61,10 @@ class Select(ScoringKernel):
         )
 
     def _key_policy(self, keys: Int32) -> Int64 | None:
-        """Decoding reads each key once. Keys too many for the L2 cache should not flush it."""
+        """In decoding, evict-first if the index keys are too many to stay in the L2 cache.
+
+        There the grid's first axis counts batch rows times key heads, each with `keys` keys.
+        """
         if self.rows > ROWS:
             return None
         return eviction_policy(keys * cute.arch.grid_dim()[0] > CACHED_KEY_BYTES // self.row_bytes)
