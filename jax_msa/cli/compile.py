@@ -2,7 +2,7 @@
 
 Compiles for this machine's GPU or, where there is none, for JAX_MSA_ARCH (sm_90a, for example).
 The kernels serve every length, batch size and packing, in training and decoding, with or
-without the index loss. JAX_MSA_CACHE_DIR moves the cache.
+without the index loss and context parallelism. JAX_MSA_CACHE_DIR moves the cache.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 
 from jax_msa.cli import machine
-from jax_msa.cli.programs import RESULTS, Program
+from jax_msa.cli.programs import RESULTS, Program, SimulatedShards
 from jax_msa.cli.shapes import add_shape_options, chosen_shape
 from jax_msa.cuda import support
 from jax_msa.cuda.runtime import cache
@@ -46,6 +46,10 @@ def _programs(operation: str, arguments: argparse.Namespace) -> Iterator[Program
         selection_dtype=arguments.selection_dtype,
     )
     yield step
+    ring = SimulatedShards(**vars(step), shards=2, shards_per_step=1)
+    yield ring
+    if len(RESULTS[operation]) > 1:
+        yield dataclasses.replace(ring, unread=("index_loss",))
     if len(RESULTS[operation]) > 1:
         yield from (dataclasses.replace(step, unused=(name,)) for name in RESULTS[operation])
         yield dataclasses.replace(step, unread=("index_loss",))

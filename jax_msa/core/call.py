@@ -9,6 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jax_msa.core import autodiff
 from jax_msa.core.blocks import accept_blocks, ascending, choose_blocks, padded
+from jax_msa.core.context_parallel.accumulators import Accumulators, ByPlatform
 from jax_msa.core.context_parallel.exchange import Exchanging, Strategy
 from jax_msa.core.context_parallel.gathering import GatherKeys, GatherQueries
 from jax_msa.core.context_parallel.ring import Ring
@@ -21,7 +22,7 @@ from jax_msa.core.promotion import usual_promotion
 from jax_msa.core.remat import CONTEXT, SELECTION
 from jax_msa.core.sampled_loss import sample_loss
 from jax_msa.core.sharding.explicit_mesh import align, sharded_like
-from jax_msa.core.sharding.split import Axes, head_parts
+from jax_msa.core.sharding.split import Axes, head_parts, mesh_of
 from jax_msa.core.transformations import Transformable
 from jax_msa.manual_axes import varying_like
 from jax_msa.primitives import Primitives, Visibility
@@ -123,9 +124,31 @@ def _primitives(backend: Backend, operands: Operands, strategy: Strategy | None)
     parts = head_parts(operands)
     if strategy is None:
         return Transformable(backend, backend, parts)
-    if strategy.shards.manual:
-        return Exchanging(Transformable(backend, backend, parts), strategy)
-    return Transformable(Exchanging(backend, strategy), backend, parts, strategy.shards.axes)
+    shards = strategy.shards
+    accumulates = isinstance(strategy, Ring) and not _may_split_a_selection(shards, operands)
+
+    def exchanging(backend: Backend) -> Primitives:
+        local = Transformable(backend, backend, parts) if shards.manual else backend
+        on_kernels = accumulates and backend.implementation == "cuda"
+        return Exchanging(local, strategy, Accumulators(local) if on_kernels else None)
+
+    if accumulates and backend.implementation is None:
+        on_cuda = exchanging(dataclasses.replace(backend, implementation="cuda"))
+        on_shard: Primitives = ByPlatform(on_cuda, exchanging(Backend("xla")), shards)
+    else:
+        on_shard = exchanging(backend)
+    return on_shard if shards.manual else Transformable(on_shard, backend, parts, shards.axes)
+
+
+def _may_split_a_selection(shards: Shards, operands: Operands) -> bool:
+    """Whether a `shard_map` leaves over axes that may split heads which share one row of blocks.
+
+    An accumulator's lists follow the heads of the blocks, and so could not be split alike.
+    """
+    mesh, blocks = mesh_of(operands), operands.block_indices
+    has_free_axes = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes + mesh.explicit_axes)
+    is_shared = blocks is not None and blocks.shape[2] < head_parts(operands)
+    return shards.manual and has_free_axes and is_shared
 
 
 def _blocks(

@@ -31,7 +31,7 @@ class Transformable(Wrapper):
             usual_promotion()(lambda *arrays: call(self.on_shard, *arrays)),
             usual_promotion()(lambda *arrays: call(self.unsplit, *arrays)),
             batch_axes=1,
-            head_unit=arrays[0].shape[2] // self.head_parts,
+            head_unit=jax.tree.leaves(arrays)[0].shape[2] // self.head_parts,
             sequence=self.sequence,
         )
         return _without_derivatives(_mappable(primitive))(*arrays)

@@ -13,14 +13,41 @@ from jax_msa.cuda.key_major.branch import (
     LOG2_E,
     Branch,
     scaled_lse,
-    sum_over_kv_heads,
     teacher_probabilities,
     work_list,
 )
-from jax_msa.cuda.key_major.work_list import Round
+from jax_msa.cuda.key_major.work_list import Round, Rounds
 from jax_msa.cuda.runtime.kernel import Argument, InPlace
 from jax_msa.kernels.key_major.tiles import gradient_window
 from jax_msa.primitives import Gradients, LossCotangent, OutputCotangent, Visibility
+
+Operands = tuple[jax.Array, jax.Array, jax.Array, OutputCotangent | None, LossCotangent | None]
+"""The query, the key, the LSE and the cotangents, as `gradients` takes them."""
+QueryGradients = tuple[jax.Array | None, jax.Array | None]
+"""Of the query and the index query. A branch with no cotangent has None."""
+
+
+class RowScalars(NamedTuple):
+    """What depends on the queries alone, so that a ring computes it once. `[B, T, heads]` each.
+
+    Only float16 and deterministic sums read the norms.
+    """
+
+    lse: jax.Array
+    """As `scaled_lse` gives it."""
+    main_branch: tuple[jax.Array, jax.Array] | None
+    """The norms of the query and of the output's cotangent."""
+    index_branch: tuple[jax.Array, jax.Array] | None
+    """The norms of the index query, and the index scores' LSE in base 2."""
+
+    @classmethod
+    def of(cls, operands: Operands) -> "RowScalars":
+        query, _, lse, output, loss = operands
+        return cls(
+            scaled_lse(lse, query),
+            output and (scaling.row_norms(query), scaling.row_norms(output.d_out)),
+            loss and (scaling.row_norms(loss.index_query), loss.index_lse * LOG2_E),
+        )
 
 
 class _Sums(NamedTuple):
@@ -37,8 +64,9 @@ class _BranchGradient:
     def __init__(
         self,
         branch: Branch,
-        visibility: Visibility,
+        key_limit: jax.Array,
         score_bounds: jax.Array,
+        query_norms: jax.Array,
         scale: float,
         deterministic: bool,
         lse: tuple[jax.Array, ...],
@@ -52,10 +80,10 @@ class _BranchGradient:
         self.dscore_scale = jnp.ones(len(branch.query), jnp.float32)
         if branch.query.dtype == jnp.float16:
             self.dscore_scale = scaling.dscore_scale(
-                scaling.largest(score_bounds), branch.key, visibility
+                scaling.largest(score_bounds), branch.key, key_limit
             )
         self.key_sums: list[scaling.KeySum] = []
-        bounds = score_bounds * scaling.row_norms(branch.query) * self.dscore_scale[:, None, None]
+        bounds = score_bounds * query_norms * self.dscore_scale[:, None, None]
         self.add_key_sum(scale / self.dscore_scale, bounds)
 
     def add_key_sum(self, factor: jax.Array, row_bounds: jax.Array) -> None:
@@ -66,10 +94,9 @@ class _BranchGradient:
             [each.accumulator_scale for each in self.key_sums], axis=1
         )
 
-    def initial(self) -> _Sums:
-        query = self.branch.query
-        keys = self.key_sums[0].zeros(len(self.key_sums))
-        return _Sums(lax.empty(query.shape, query.dtype), keys)
+    def initial(self, d_query: jax.Array | None) -> _Sums:
+        assert d_query is not None
+        return _Sums(d_query, self.key_sums[0].zeros(len(self.key_sums)))
 
     def add_round(
         self, name: str, work: Round, sums: _Sums, /, **arguments: Argument
@@ -87,8 +114,13 @@ class _BranchGradient:
             key_sums=InPlace(sums.keys),
             **arguments,
         )
-        query_scales = self.scale / self.dscore_scale
-        d_query = branch.combine(work, results["partials"], sums.query, query_scales)
+        partials, scales = results["partials"], self.scale / self.dscore_scale
+        if work.buckets is None:
+            d_query = branch.combine(work, partials, sums.query, scales)
+        else:
+            d_query = branch.accumulate(
+                work, sums.query, partials=partials, accumulator_scales=scales
+            )
         return _Sums(d_query, results["key_sums"]), results.get("teacher")
 
     def final(self, sums: _Sums) -> list[jax.Array]:
@@ -114,39 +146,59 @@ def gradients(
         heads = blocks.shape[2]
     else:
         heads = _dense_heads(query, key) if loss is None else loss.index_query.shape[2]
-    index_size = None if loss is None else loss.index_query.shape[3]
-    window = gradient_window(block_size, query.shape[3], index_size, support.target().shared_bytes)
+    operands = query, key, lse, output, loss
+    window = window_size(operands, block_size)
     if blocks is not None and window < block_size:
-        blocks = _halves(blocks)
+        blocks = halves(blocks)
     edges = work_list(query, key, heads, blocks, visibility, window, BACKWARD_EDGES)
-    main = Branch(edges.plan, query, key)
-    lse, probability_scale = scaled_lse(lse, query)
+    d_queries = jax.tree.map(lambda a: lax.empty(a.shape, a.dtype), differentiated(operands))
+    return gradients_over(
+        edges, operands, RowScalars.of(operands), d_queries, scale, index_scale, deterministic
+    )
+
+
+def gradients_over(
+    edges: Rounds,
+    operands: Operands,
+    rows: RowScalars,
+    d_queries: QueryGradients,
+    scale: float,
+    index_scale: float,
+    deterministic: bool,
+) -> Gradients:
+    """The gradients from `edges`. A ring's visit adds to `d_queries`; one call overwrites them."""
+    query, key, _, output, loss = operands
+    main, lse, key_limit = Branch(edges.plan, query, key), rows.lse, edges.key_limit
+    probability_scale = scaling.probability_scale(query.dtype)
     initial: dict[str, _Sums] = {}
 
     if output is not None:
-        norms = scaling.row_norms(output.d_out)
-        value_norm = scaling.largest(scaling.row_norms(scaling.seen(output.value, visibility)))
+        assert rows.main_branch is not None
+        query_norms, norms = rows.main_branch
+        value_norm = scaling.largest(scaling.row_norms(scaling.seen(output.value, key_limit)))
         bounds = norms * value_norm[:, None, None] + jnp.abs(output.delta)
-        d_main = _BranchGradient(main, visibility, bounds, scale, deterministic, (lse,))
+        d_main = _BranchGradient(main, key_limit, bounds, query_norms, scale, deterministic, (lse,))
         d_main.add_key_sum(
             jnp.full_like(d_main.dscore_scale, 1 / probability_scale), norms * probability_scale
         )
-        initial["main"] = d_main.initial()
+        initial["main"] = d_main.initial(d_queries[0])
     if loss is not None:
+        assert rows.index_branch is not None
+        index_query_norms, index_lse = rows.index_branch
         index = Branch(edges.plan, loss.index_query, loss.index_key)
         d_index = _BranchGradient(
             index,
-            visibility,
+            key_limit,
             2 * jnp.abs(loss.d_loss),
+            index_query_norms,
             index_scale,
             deterministic,
             (lse, loss.index_lse),
         )
-        index_lse, d_loss = (
-            loss.index_lse * LOG2_E,
-            loss.d_loss * d_index.dscore_scale[:, None, None],
-        )
-        initial["index"] = d_index.initial()
+        d_loss = loss.d_loss
+        if query.dtype == jnp.float16:
+            d_loss *= d_index.dscore_scale[:, None, None]
+        initial["index"] = d_index.initial(d_queries[1])
 
     def run(work: Round, sums: dict[str, _Sums]) -> dict[str, _Sums]:
         updated = {}
@@ -176,10 +228,10 @@ def gradients(
                 sums["index"],
                 index_query=index.rows(loss.index_query),
                 index_key=index.windows(loss.index_key),
-                teacher=sum_over_kv_heads(teacher),
+                teacher=main.sum_over_kv_heads(work, teacher),
                 lse=index_lse,
                 d_loss=d_loss,
-                teacher_scale=heads / query.shape[2] / probability_scale,
+                teacher_scale=edges.plan.index_heads / query.shape[2] / probability_scale,
             )
         return updated
 
@@ -190,7 +242,20 @@ def gradients(
     )
 
 
-def _halves(blocks: jax.Array) -> jax.Array:
+def differentiated(operands: Operands) -> QueryGradients:
+    """The query and the index query, each if its branch has a cotangent."""
+    query, _, _, output, loss = operands
+    return output and query, loss and loss.index_query
+
+
+def window_size(operands: Operands, block_size: int) -> int:
+    """The keys that the gradient kernels hold at a time: a block, or half of one."""
+    query, *_, loss = operands
+    index_size = None if loss is None else loss.index_query.shape[3]
+    return gradient_window(block_size, query.shape[3], index_size, support.target().shared_bytes)
+
+
+def halves(blocks: jax.Array) -> jax.Array:
     """The same keys, as twice as many blocks of half the size. Padding stays negative."""
     return jnp.concatenate([2 * blocks, 2 * blocks + 1], axis=-1)
 

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_msa.cuda.key_major import scaling
 from jax_msa.cuda.key_major.branch import (
     BACKWARD_EDGES,
     LOG2_E,
     Branch,
     scaled_lse,
-    sum_over_kv_heads,
     teacher_probabilities,
     work_list,
 )
@@ -35,16 +35,7 @@ def index_lse(
     index = Branch(plan, index_query, index_key)
 
     def run(work: Round, lse: jax.Array) -> jax.Array:
-        partial_lse = index.stream(
-            "index_lse",
-            work.for_index_branch(),
-            index_query=index.rows(index_query),
-            index_key=index.windows(index_key),
-            scale=index_scale * LOG2_E,
-            partial_lse=Fresh(
-                (plan.round_spans, plan.blocks_per_query, plan.span_length), jnp.float32
-            ),
-        )["partial_lse"]
+        partial_lse = edge_lse(index, work, index_scale)
         total = jax.nn.logsumexp(jnp.where(work.used(), partial_lse / LOG2_E, -jnp.inf), axis=1)
         return lax.dynamic_update_index_in_dim(lse, total, work.index, 0)
 
@@ -68,20 +59,10 @@ def loss_terms(
     edges = work_list(query, key, index_query.shape[2], blocks, visibility, block_size)
     plan = edges.plan
     main, index = Branch(plan, query, key), Branch(plan, index_query, index_key)
-    lse, probability_scale = scaled_lse(lse, query)
+    lse = scaled_lse(lse, query)
 
     def run(work: Round, sums: jax.Array) -> jax.Array:
-        terms = index.stream(
-            "student",
-            work.for_index_branch(),
-            index_query=index.rows(index_query),
-            index_key=index.windows(index_key),
-            teacher=sum_over_kv_heads(teacher_probabilities(main, work, lse, scale)),
-            scale=index_scale * LOG2_E,
-            terms=Fresh(
-                (plan.round_spans, plan.blocks_per_query, plan.span_length, 4), jnp.float32
-            ),
-        )["terms"]
+        terms = edge_terms(main, index, work, lse, scale, index_scale)
         used = work.used()
         cross, mass = (jnp.where(used, terms[..., i], 0).sum(1) for i in range(2))
         index_lse = jax.nn.logsumexp(jnp.where(used, terms[..., 2] / LOG2_E, -jnp.inf), axis=1)
@@ -92,7 +73,41 @@ def loss_terms(
     # Not `lax.empty`, whose type has no mesh: on an explicit one it could not be updated.
     zeros = jnp.zeros((3, plan.rounds, plan.round_spans, plan.span_length), jnp.float32)
     sums = edges.fold(run, zeros, query, key, lse, index_query, index_key)
-    cross, mass, index_lse = map(plan.by_token, sums)
-    # The kernels' teacher is scaled, and is a sum over heads where the loss wants a mean.
-    total = probability_scale * query.shape[2] // plan.index_heads
+    return unscaled_terms(query, *map(plan.by_token, sums))
+
+
+def edge_lse(index: Branch, work: Round, index_scale: float) -> jax.Array:
+    """The LSE of each edge's index scores, in base 2, `[round_spans, slots, span_length]`."""
+    plan = index.plan
+    return index.stream(
+        "index_lse",
+        work.for_index_branch(),
+        index_query=index.rows(index.query),
+        index_key=index.windows(index.key),
+        scale=index_scale * LOG2_E,
+        partial_lse=Fresh((plan.round_spans, plan.blocks_per_query, plan.span_length), jnp.float32),
+    )["partial_lse"]
+
+
+def edge_terms(
+    main: Branch, index: Branch, work: Round, lse: jax.Array, scale: float, index_scale: float
+) -> jax.Array:
+    """`student`'s sums, `[round_spans, slots, span_length, 4]`, given `scaled_lse`."""
+    plan = index.plan
+    return index.stream(
+        "student",
+        work.for_index_branch(),
+        index_query=index.rows(index.query),
+        index_key=index.windows(index.key),
+        teacher=main.sum_over_kv_heads(work, teacher_probabilities(main, work, lse, scale)),
+        scale=index_scale * LOG2_E,
+        terms=Fresh((plan.round_spans, plan.blocks_per_query, plan.span_length, 4), jnp.float32),
+    )["terms"]
+
+
+def unscaled_terms(
+    query: jax.Array, cross: jax.Array, mass: jax.Array, index_lse: jax.Array
+) -> LossTerms:
+    """The kernels' teacher is scaled, and is a sum over heads where the loss wants a mean."""
+    total = scaling.probability_scale(query.dtype) * query.shape[2] // mass.shape[2]
     return LossTerms((cross / LOG2_E - mass * math.log(total)) / total, mass / total, index_lse)

@@ -35,20 +35,11 @@ def attend_sparsely(
     plan = Plan.make(query, key.shape[1], index_heads, selected, block_size, FORWARD_EDGES)
     main = Branch(plan, query, key)
     last = jnp.minimum(visibility.position, plan.keys - 1)
-    split = _split(main, blocks, visibility, last)
+    split = split_selection(main, blocks, visibility, last)
     round_tiles = len(split["tiles"]) // plan.rounds
 
     def run(work: Round, so_far: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        partials = main.stream(
-            "forward",
-            work,
-            query=main.rows(query),
-            key=main.windows(key),
-            value=main.windows(value),
-            scale=scale * LOG2_E,
-            partials=main.partials(),
-            partial_lse=Fresh(main.per_edge(main.group), jnp.float32),
-        )
+        partials = partial_outputs(main, work, value, scale)
         results = _attend_tiles(
             (query, key, value),
             scale,
@@ -117,12 +108,28 @@ def attend_densely(
     return results["out"], _rows_by_token(results["lse"], 1, batch)[:, :queries]
 
 
-def _split(
+def partial_outputs(
+    main: Branch, work: Round, value: jax.Array, scale: float
+) -> dict[str, jax.Array]:
+    """The `partials` and the `partial_lse` of a round's edges, from the key-major kernel."""
+    return main.stream(
+        "forward",
+        work,
+        query=main.rows(main.query),
+        key=main.windows(main.key),
+        value=main.windows(value),
+        scale=scale * LOG2_E,
+        partials=main.partials(),
+        partial_lse=Fresh(main.per_edge(main.group), jnp.float32),
+    )
+
+
+def split_selection(
     main: Branch, blocks: jax.Array, visibility: Visibility, last: jax.Array
 ) -> dict[str, jax.Array]:
     """The arrays that `abi.TileRecord` describes."""
     plan, tokens = main.plan, abi.tile_tokens(main.group)
-    spans, slots = plan.rounds * plan.round_spans, plan.blocks_per_query
+    spans, slots = plan.padded_spans, plan.blocks_per_query
     tiles = spans * -(-plan.span_length // tokens)
     least_tokens = math.ceil(SHARED_FRACTION * tokens)
     most_windows = tokens * slots // least_tokens
@@ -132,7 +139,7 @@ def _split(
         blocks=blocks,
         start=visibility.start,
         last=last,
-        spans=span_records(plan, visibility),
+        spans=span_records(plan, seen_keys(visibility, plan.keys)),
         tile_count=tiles,
         queries=plan.queries,
         index_heads=plan.index_heads,
@@ -149,6 +156,23 @@ def _split(
     )
 
 
+def tile_operands(
+    operands: tuple[jax.Array, jax.Array, jax.Array], scale: float, window: int, group: int
+) -> dict[str, Argument]:
+    """The arguments by which a query-major kernel reads the query, the key and the value."""
+    query, key, value = operands
+    heads = query.shape[2] // group
+    return {
+        "query": Tiled(query, query.shape, (1, abi.tile_tokens(group), group)),
+        "key": key_windows(key, window),
+        "value": key_windows(value, window),
+        "queries": query.shape[1],
+        "heads": heads,
+        "heads_per_key": heads // key.shape[2],
+        "scale": scale * LOG2_E,
+    }
+
+
 def _attend_tiles(
     operands: tuple[jax.Array, jax.Array, jax.Array],
     scale: float,
@@ -160,21 +184,13 @@ def _attend_tiles(
     **arguments: Argument,
 ) -> dict[str, jax.Array]:
     """Launches the query-major kernel on one round's tiles."""
-    query, key, value = operands
-    _, queries, query_heads, size = query.shape
-    heads = query_heads // group
-    options = {"head_size": size, "window": window, "group": group}
+    query = operands[0]
+    options = {"head_size": query.shape[3], "window": window, "group": group}
     return Kernel("query_major", query.dtype, options)(
         (min(round_tiles * parts, support.multiprocessors()), 1, 1),
-        query=Tiled(query, query.shape, (1, abi.tile_tokens(group), group)),
-        key=key_windows(key, window),
-        value=key_windows(value, window),
+        **tile_operands(operands, scale, window, group),
         round_tiles=round_tiles,
-        queries=queries,
-        heads=heads,
-        heads_per_key=heads // key.shape[2],
         parts=parts,
-        scale=scale * LOG2_E,
         lse=Fresh((round_tiles, parts, abi.TILE_ROWS), jnp.float32),
         **arguments,
     )

@@ -139,3 +139,36 @@ class TileRecord(NamedTuple, Generic[Integer]):
     windows: Integer
     slots: Integer
     """The most partial outputs that any of its tokens has."""
+
+
+ACCUMULATE_THREADS = 256
+LSE_CHANNELS = 8
+"""What a row of attention's totals has after its output: the LSE in base 2, and padding.
+
+A launch may update only one array. The padding keeps the rows aligned to the memory's sectors.
+"""
+
+
+class Buckets(NamedTuple, Generic[Array]):
+    """A ring's items in order of visit and then of owner. All arrays are int32.
+
+    The items are a span's edges, which tokens own, or an index head's shared windows, which tiles
+    own. A *bucket* is one owner's items in one visit, so owners with no work there have none.
+    """
+
+    items: Array
+    """`[lists, size, ...]`: an edge's number, or a `SharedWindowPlace` and the window's entry."""
+    starts: Array
+    """`[lists, size + 1]`: each bucket's first item. The next bucket's start is its end."""
+    bounds: Array
+    """`[lists, 2]`: the number of the visit's first bucket, and of the one after its last."""
+
+
+class SharedWindowPlace(NamedTuple, Generic[Integer]):
+    """Where a shared window's keys and queries are, in the visit that brings those keys."""
+
+    key: Integer
+    """Its first, among the keys at hand. The entry that follows counts in the whole sequence."""
+    token: Integer
+    tokens: Integer
+    """As in its tile's `TileRecord`."""

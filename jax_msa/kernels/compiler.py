@@ -13,6 +13,11 @@ from cutlass.cutlass_dsl import CuTeDSL
 from cutlass.experimental.cuda import tensor_map
 
 from jax_msa.kernels.abi import WORK_PREFIX, WorkListArguments
+from jax_msa.kernels.accumulation.candidates import MergeCandidates
+from jax_msa.kernels.accumulation.partials import Accumulate
+from jax_msa.kernels.accumulation.shared_windows import SharedWindows
+from jax_msa.kernels.accumulation.teachers import SumTeachers
+from jax_msa.kernels.accumulation.terms import AccumulateTerms
 from jax_msa.kernels.decode.attend import Decode
 from jax_msa.kernels.decode.combine import DecodeCombine
 from jax_msa.kernels.device.memory import Global, SharedMemory
@@ -44,6 +49,11 @@ KERNELS: dict[str, Any] = {
     "index_lse": IndexLse,
     "backward": Backward,
     "index_backward": IndexBackward,
+    "merge_candidates": MergeCandidates,
+    "shared_windows": SharedWindows,
+    "accumulate": Accumulate,
+    "accumulate_terms": AccumulateTerms,
+    "sum_teachers": SumTeachers,
 }
 
 _TYPES = {

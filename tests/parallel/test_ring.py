@@ -99,7 +99,7 @@ def test_renumbered_blocks_reach_each_selected_key_once(group):
         return (chosen * (keys <= position)) @ (places[:, None] == tokens)
 
     shards = Shards(ring(), (count,), ("sequence",), manual=True)
-    task = Task(None, None, None, {}, blocks[:, :, None], visibility)
+    task = Task(None, None, None, None, {}, blocks[:, :, None], visibility)
     reads = 0
     for first in range(0, count, group):
         members = range(first, first + group)

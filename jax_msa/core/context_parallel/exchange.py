@@ -13,7 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_msa.accumulation import Accumulator
 from jax_msa.core.context_parallel import merging
+from jax_msa.core.context_parallel.accumulators import Accumulators
 from jax_msa.core.context_parallel.shards import Shards
 from jax_msa.primitives import (
     Candidates,
@@ -29,6 +31,7 @@ from jax_msa.primitives import (
 class Task(NamedTuple):
     """One call of a primitive, with its arguments sorted by the side of attention they are on."""
 
+    operands: Callable[["Task"], tuple[Any, ...]]  # The primitive's arrays before `blocks`.
     # From a task to the queries' result over its keys, and those keys' gradients or None.
     compute: Callable[["Task"], tuple[Any, Any]]
     merge: Callable[[Any, Any], Any]  # Combines the queries' results over different keys.
@@ -37,6 +40,12 @@ class Task(NamedTuple):
     blocks: jax.Array | None
     visibility: Visibility
     has_gradients: bool = False
+    accumulator: Accumulator | None = None  # What a ring may use in place of `compute` and `merge`.
+
+    @property
+    def arrays(self) -> tuple[Any, ...]:
+        """All the arrays of a primitive that takes blocks."""
+        return *self.operands(self), self.blocks, self.visibility
 
     @property
     def key_count(self) -> int:
@@ -75,16 +84,21 @@ class Exchanging:
 
     local: Primitives
     strategy: Strategy
+    accumulators: Accumulators | None = None  # Only the kernels have them.
 
     def top_blocks(
         self, index_query: jax.Array, index_key: jax.Array, visibility: Visibility, **static: Any
     ) -> Candidates:
+        def operands(task: Task) -> tuple[Any, ...]:
+            return task.queries, task.keys["index_key"]
+
         def compute(task: Task) -> tuple[Candidates, None]:
-            arrays = task.queries, task.keys["index_key"], task.visibility
+            arrays: tuple[Any, ...] = *operands(task), task.visibility
             return self.local.top_blocks(*arrays, **static), None
 
+        merge = self.accumulators.merge_candidates if self.accumulators else merging.candidates
         keys = {"index_key": index_key}
-        task = Task(compute, merging.candidates, index_query, keys, None, visibility)
+        task = Task(operands, compute, merge, index_query, keys, None, visibility)
         return self.strategy.run(task)[0]
 
     def attend(
@@ -96,14 +110,15 @@ class Exchanging:
         visibility: Visibility,
         **static: Any,
     ) -> tuple[jax.Array, jax.Array]:
+        def operands(task: Task) -> tuple[Any, ...]:
+            return task.queries, task.keys["key"], task.keys["value"]
+
         def compute(task: Task) -> tuple[merging.Attention, None]:
-            key, value = task.keys["key"], task.keys["value"]
-            arrays = task.queries, key, value, task.blocks, task.visibility
-            return self.local.attend(*arrays, **static), None
+            return self.local.attend(*task.arrays, **static), None
 
         keys = {"key": key, "value": value}
-        task = Task(compute, merging.attention, query, keys, blocks, visibility)
-        return self.strategy.run(task)[0]
+        task = Task(operands, compute, merging.attention, query, keys, blocks, visibility)
+        return self._run("attend", task, static)[0]
 
     def index_lse(
         self,
@@ -113,13 +128,15 @@ class Exchanging:
         visibility: Visibility,
         **static: Any,
     ) -> jax.Array:
+        def operands(task: Task) -> tuple[Any, ...]:
+            return task.queries, task.keys["index_key"]
+
         def compute(task: Task) -> tuple[jax.Array, None]:
-            arrays = task.queries, task.keys["index_key"], task.blocks, task.visibility
-            return self.local.index_lse(*arrays, **static), None
+            return self.local.index_lse(*task.arrays, **static), None
 
         keys = {"index_key": index_key}
-        task = Task(compute, jnp.logaddexp, index_query, keys, blocks, visibility)
-        return self.strategy.run(task)[0]
+        task = Task(operands, compute, jnp.logaddexp, index_query, keys, blocks, visibility)
+        return self._run("index_lse", task, static)[0]
 
     def loss_terms(
         self,
@@ -132,15 +149,16 @@ class Exchanging:
         visibility: Visibility,
         **static: Any,
     ) -> LossTerms:
-        def compute(task: Task) -> tuple[LossTerms, None]:
+        def operands(task: Task) -> tuple[Any, ...]:
             query, lse, index_query = task.queries
-            key, index_key = task.keys["key"], task.keys["index_key"]
-            arrays = query, key, lse, index_query, index_key, task.blocks, task.visibility
-            return self.local.loss_terms(*arrays, **static), None
+            return query, task.keys["key"], lse, index_query, task.keys["index_key"]
+
+        def compute(task: Task) -> tuple[LossTerms, None]:
+            return self.local.loss_terms(*task.arrays, **static), None
 
         queries, keys = (query, lse, index_query), {"key": key, "index_key": index_key}
-        task = Task(compute, merging.loss_terms, queries, keys, blocks, visibility)
-        return self.strategy.run(task)[0]
+        task = Task(operands, compute, merging.loss_terms, queries, keys, blocks, visibility)
+        return self._run("loss_terms", task, static)[0]
 
     def gradients(
         self,
@@ -153,18 +171,14 @@ class Exchanging:
         visibility: Visibility,
         **static: Any,
     ) -> Gradients:
-        def compute(task: Task) -> tuple[Any, Any]:
+        def operands(task: Task) -> tuple[Any, ...]:
             query, lse, output, loss = task.queries
-            d = self.local.gradients(
-                query,
-                task.keys["key"],
-                lse,
-                output and output._replace(value=task.keys["value"]),
-                loss and loss._replace(index_key=task.keys["index_key"]),
-                task.blocks,
-                task.visibility,
-                **static,
-            )
+            output = output and output._replace(value=task.keys["value"])
+            loss = loss and loss._replace(index_key=task.keys["index_key"])
+            return query, task.keys["key"], lse, output, loss
+
+        def compute(task: Task) -> tuple[Any, Any]:
+            d = self.local.gradients(*task.arrays, **static)
             return (d.query, d.index_query), (d.key, d.value, d.index_key)
 
         keys = {"key": key}
@@ -176,7 +190,16 @@ class Exchanging:
         # Stops XLA from reusing the forward pass's gathered keys, and so keeping every layer's.
         keys, _ = lax.optimization_barrier((keys, (output and output.delta, loss and loss.d_loss)))
         queries = query, lse, output, loss
-        task = Task(compute, merging.sums, queries, keys, blocks, visibility, has_gradients=True)
-        of_queries, of_keys = self.strategy.shards.with_axes_bound(lambda: self.strategy.run(task))
+        task = Task(
+            operands, compute, merging.sums, queries, keys, blocks, visibility, has_gradients=True
+        )
+        of_queries, of_keys = self.strategy.shards.with_axes_bound(
+            lambda: self._run("gradients", task, static)
+        )
         (d_query, d_index_query), (d_key, d_value, d_index_key) = of_queries, of_keys
         return Gradients(d_query, d_key, d_value, d_index_query, d_index_key)
+
+    def _run(self, primitive: str, task: Task, static: dict[str, Any]) -> tuple[Any, Any]:
+        if self.accumulators is not None and task.blocks is not None:
+            task = task._replace(accumulator=self.accumulators.of(primitive, static))
+        return self.strategy.run(task)

@@ -1,9 +1,9 @@
 """Lets one call of a primitive serve runs of keys that are far apart, as zigzag's are.
 
-The runs are laid end to end, and the queries' blocks and positions are renumbered to match. Blocks
-are counted from their document's start, so in a packed row one may cross the end of a run. Such a
-block belongs to the run in which it begins, and each run carries a *halo*: a copy of the next
-`block_size` keys of the sequence.
+The runs are laid end to end. An accumulator is told where each lies, and for a primitive the
+queries' blocks and positions are renumbered to match. A block may cross the end of a run: in a
+packed row, or where runs are not whole blocks. Such a block belongs to the run in which it begins,
+and each run carries a *halo*: a copy of the next `block_size` keys of the sequence.
 
     sequence   |  run 0  |  run 1  |  run 2  |  run 3  |
     shard 0    |  run 0  |h|  run 3  |h|           the first halo is the start of run 1
@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_msa.accumulation import Route
 from jax_msa.core.context_parallel.exchange import Task
 from jax_msa.core.context_parallel.shards import Shards
 from jax_msa.core.operands import Operands
@@ -24,26 +25,45 @@ from jax_msa.primitives import Visibility
 @dataclasses.dataclass(frozen=True)
 class JoinedRuns:
     shards: Shards
-    run_length: int  # A multiple of `block_size`, so that moving a run keeps its blocks aligned.
+    run_length: int  # At least `block_size`.
     block_size: int
-    halo: int  # 0 where each row is one document, whose blocks cross no run's end.
+    halo: int  # 0 where no block can cross a run's end.
 
     @classmethod
     def of(cls, shards: Shards, operands: Operands, block_size: int) -> "JoinedRuns | None":
-        """None where there is nothing to join, or where each run needs a call of its own."""
+        """None where each run needs a call of its own."""
         query, key = operands.leading
         run_length = shards.whole_length(key.shape[1]) // (shards.count * shards.runs)
         # Keys after the last query may be NaN, and a halo would put them before keys in use.
         may_have_tail = operands.query_offset is not None or query.shape[1] != key.shape[1]
-        if shards.runs == 1 or run_length % block_size or may_have_tail:
+        if run_length < block_size or may_have_tail:
             return None
-        halo = 0 if operands.segment_ids is None else block_size
-        return cls(shards, run_length, block_size, halo)
+        blocks_cross = operands.segment_ids is not None or run_length % block_size
+        return cls(shards, run_length, block_size, block_size if blocks_cross else 0)
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether moving a run keeps its blocks aligned, as `renumbered` needs."""
+        return self.run_length % self.block_size == 0
+
+    def route(self, group: int, batch: int) -> Route:
+        """For a ring whose visit `n` brings the `n`th group of shards before this shard's own."""
+        shards, visits = self.shards, self.shards.count // group
+        run = jnp.arange(shards.count * shards.runs, dtype=jnp.int32)
+        is_late = run >= shards.count
+        shard = jnp.where(is_late, 2 * shards.count - 1 - run, run)
+        visit = (shards.index() // group - shard // group) % visits
+        origin = (run % group + jnp.where(is_late, group, 0)) * (self.run_length + self.halo)
+        visit, origin = (jnp.broadcast_to(each, (batch, len(run))) for each in (visit, origin))
+        return Route(visit, origin, visits, self.run_length)
 
     def with_halos(self, keys: jax.Array) -> jax.Array:
-        """A shard's `[B, 2 * run_length, ...]`, with a halo after each run."""
+        """A shard's `[B, runs * run_length, ...]`, with a halo after each run."""
         if not self.halo:
             return keys
+        if self.shards.runs == 1:  # The last shard's halo is never read.
+            after = self.shards.send(keys[:, : self.halo], lambda i: i - 1)
+            return jnp.concatenate([keys, after], axis=1)
         early, late = jnp.split(keys, 2, axis=1)
         early_head, late_head = early[:, : self.halo], late[:, : self.halo]
         after_early = self.shards.send(early_head, lambda i: i - 1)
@@ -55,16 +75,15 @@ class JoinedRuns:
         """The transpose of `with_halos`: a halo's gradient returns to the keys that it copied."""
         if not self.halo:
             return gradient
+        if self.shards.runs == 1:
+            head = self.shards.send(gradient[:, self.run_length :], lambda i: i + 1)
+            return self._with_head(gradient, jnp.where(self.shards.index() == 0, 0, head))
         early, late = jnp.split(gradient, 2, axis=1)
         after_early, after_late = early[:, self.run_length :], late[:, self.run_length :]
         middle = self._holds_middle()
         early_head = self.shards.send(jnp.where(middle, 0, after_early), lambda i: i + 1)
         late_head = jnp.where(middle, after_early, self.shards.send(after_late, lambda i: i - 1))
-        parts = [
-            part
-            for run, head in ((early, early_head), (late, late_head))
-            for part in (run[:, : self.halo] + head, run[:, self.halo : self.run_length])
-        ]
+        parts = self._with_head(early, early_head), self._with_head(late, late_head)
         return jnp.concatenate(parts, axis=1)
 
     def renumbered(self, task: Task, first: jax.Array, shards: int) -> Task:
@@ -95,6 +114,11 @@ class JoinedRuns:
         blocks = (base + offset - new_start[..., None, None]) // size
         blocks = jnp.where(at_hand & (task.blocks >= 0), blocks, -1)
         return task._replace(blocks=blocks, visibility=Visibility(new_start, new_position))
+
+    def _with_head(self, gradient: jax.Array, head: jax.Array) -> jax.Array:
+        """A run's gradient without its halo's, and with `head` added to its first keys'."""
+        parts = gradient[:, : self.halo] + head, gradient[:, self.halo : self.run_length]
+        return jnp.concatenate(parts, axis=1)
 
     def _holds_middle(self) -> jax.Array:
         """Whether this is the last shard, whose late run follows its early run directly."""

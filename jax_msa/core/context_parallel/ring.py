@@ -1,9 +1,8 @@
 """`strategy="ring"`: the keys pass round the shards, and their gradients follow a step behind.
 
-Besides its part of the attention, every step makes a pass over the shard's queries, to list their
-work and merge its result. So consecutive shards form *groups*, and a step visits a whole group's
-keys. Each shard passes its keys to its counterpart in the next group, whose members then gather
-what they received. With a group to a node, only that one shard crosses the slow links.
+Consecutive shards form *groups*, and a step visits a whole group's keys, since fewer and larger
+launches are faster. Each shard passes its keys to its counterpart in the next group, whose members
+then gather what they received. With a group to a node, only that one shard crosses the slow links.
 """
 
 import dataclasses
@@ -19,6 +18,7 @@ from jax_msa.core.context_parallel.exchange import Task
 from jax_msa.core.context_parallel.gathering import GatherKeys
 from jax_msa.core.context_parallel.joined_runs import JoinedRuns
 from jax_msa.core.context_parallel.shards import Shards
+from jax_msa.core.context_parallel.visits import Accumulating, Merging
 from jax_msa.core.operands import Operands
 from jax_msa.manual_axes import as_axes, varying_like
 
@@ -39,7 +39,7 @@ class _Carry(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Ring:
     shards: Shards
-    joined: JoinedRuns | None  # How one call can serve both of zigzag's runs, if it can.
+    joined: JoinedRuns | None  # How one call can serve all the visiting runs, if it can.
     types: Operands  # The shape and dtype of each of the call's operands.
 
     @classmethod
@@ -56,7 +56,8 @@ class Ring:
         shards, group = self.shards, self._group(task)
         if (steps := shards.count // group) == 1:
             return GatherKeys(shards).run(task)
-        joined = None if task.blocks is None else self.joined
+        visits = self._visits(task, group)
+        joined = visits.joined
 
         def gather(shard: Any) -> Any:
             return jax.tree.map(lambda array: shards.gather(array, group), shard)
@@ -76,14 +77,6 @@ class Ring:
             """With no group to sum over first, adding at once saves a buffer."""
             return (summed, gradients) if group > 1 else (merging.sums(summed, gradients), None)
 
-        def visit(step: jax.Array | int, keys: Any) -> tuple[list[Any], Any]:
-            first = (shards.index() // group - step) % steps * group
-            visiting = task._replace(keys=keys)
-            if joined is None:
-                return visiting.over_runs(shards.run_starts(first, group, task.key_count))
-            result, gradients = task.compute(joined.renumbered(visiting, first, group))
-            return [result], gradients
-
         def advance(carry: _Carry, step: jax.Array | int, is_last: bool = False) -> _Carry:
             """No transfer depends on what this step computes, so XLA may overlap the two."""
             # Stops XLA from running steps ahead, and so holding the keys of many.
@@ -91,15 +84,15 @@ class Ring:
             carry = _Carry(shard, keys, result, summed, carry.gradients)
             shard, keys = (None, None) if is_last else pass_keys(carry.shard)
             summed = pass_gradients(carry)
-            results, gradients = visit(step, carry.keys if group > 1 else carry.shard)
-            result = task.merged([carry.result, *results])
+            visiting = carry.keys if group > 1 else carry.shard
+            result, gradients = visits.visit(carry.result, visiting, step)
             return _Carry(shard, keys, result, *kept(summed, gradients))
 
         own = task.keys if joined is None else jax.tree.map(joined.with_halos, task.keys)
         own_group, (shard, keys) = gather(own), pass_keys(own)
-        results, gradients = visit(0, own_group)
+        result, gradients = visits.visit(None, own_group, 0)
         zeros = jax.tree.map(lambda a: jnp.zeros_like(a[:, : a.shape[1] // group]), gradients)
-        carry = _Carry(shard, keys, task.merged(results), *kept(zeros, gradients))
+        carry = _Carry(shard, keys, result, *kept(zeros, gradients))
         if steps > 2:
             carry, _ = lax.scan(
                 lambda carry, step: (advance(carry, step), None),
@@ -111,8 +104,14 @@ class Ring:
         gradients = pass_gradients(carry)
         if joined is not None:
             gradients = jax.tree.map(joined.without_halos, gradients)
-        result = jax.tree.map(lambda wide, like: wide.astype(like.dtype), carry.result, results[0])
-        return result, gradients
+        return visits.finish(carry.result), gradients
+
+    def _visits(self, task: Task, group: int) -> Accumulating | Merging:
+        joined = None if task.blocks is None else self.joined
+        if joined is not None and task.accumulator is not None:
+            return Accumulating(task, task.accumulator, joined, group)
+        renumbers = joined is not None and joined.is_aligned and self.shards.runs > 1
+        return Merging(task, self.shards, joined if renumbers else None, group)
 
     def _group(self, task: Task) -> int:
         """The shards that a step visits: the caller's choice, or else as many as memory allows.

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from jax_msa.cuda import support
 from jax_msa.cuda.key_major import scaling
 from jax_msa.cuda.key_major.plan import Plan, check_rows
 from jax_msa.cuda.key_major.work_list import Round, WorkList, selected_ranges
 from jax_msa.cuda.runtime.kernel import Argument, Fresh, InPlace, Kernel, Tiled
-from jax_msa.kernels.abi import COMBINE_CHANNELS, COMBINE_THREADS, ROWS
+from jax_msa.kernels.abi import ACCUMULATE_THREADS, COMBINE_CHANNELS, COMBINE_THREADS, ROWS
 from jax_msa.primitives import Visibility
 
 LOG2_E = math.log2(math.e)
@@ -21,6 +22,8 @@ BACKWARD_EDGES = 1024
 """Enough edges for a window to pay for writing out its gradients."""
 _LEAST_BOX_ROWS = 4
 """Threads gather fewer rows than this faster than TMA does."""
+_ACCUMULATING_CTAS = 16
+"""For each multiprocessor, in a launch whose amount of work only the device knows."""
 
 
 def work_list(
@@ -121,14 +124,60 @@ class Branch:
             accumulator_scales=scales,
         )["out"]
 
+    def accumulate(self, work: Round, totals: jax.Array, **arguments: Argument) -> jax.Array:
+        """In a visit of a ring, adds the round's partials to their rows of the float32 `totals`."""
+        options = {"head_size": self.head_size, "group": self.group}
+        threads = self.group * self.head_size // COMBINE_CHANNELS
+        return self._over_buckets("accumulate", options, work, threads, totals, arguments)
+
+    def accumulate_terms(
+        self, work: Round, totals: jax.Array, terms: jax.Array, **options: int
+    ) -> jax.Array:
+        """As `accumulate`, for a few floats of each edge. See `AccumulateTerms` for the options."""
+        return self._over_buckets("accumulate_terms", options, work, 1, totals, {"terms": terms})
+
+    def sum_over_kv_heads(self, work: Round, teacher: jax.Array) -> Tiled:
+        """A round's teacher as the index branch reads it: summed over an index head's KV heads."""
+        spans, parts, capacity, keys = teacher.shape
+        if parts > 1 and work.buckets is None:
+            teacher = teacher.sum(1, dtype=jnp.float32).astype(teacher.dtype)
+        elif parts > 1:  # In a visit of a ring, most of the array is unused.
+            teacher = Kernel("sum_teachers", teacher.dtype, {"block_size": keys})(
+                (work.cta_ranges.shape[1] - 1, spans, 1),
+                **self._work(work),
+                teachers=teacher,
+                parts=parts,
+                teacher=Fresh((spans, capacity, keys), teacher.dtype),
+            )["teacher"]
+        return Tiled(teacher, (spans * capacity, keys), (ROWS,))
+
+    def _over_buckets(
+        self,
+        name: str,
+        options: dict[str, int],
+        work: Round,
+        bucket_threads: int,
+        totals: jax.Array,
+        arguments: dict[str, Argument],
+    ) -> jax.Array:
+        assert work.buckets is not None
+        spans, wanted = self.plan.round_spans, _ACCUMULATING_CTAS * support.multiprocessors()
+        most = -(-self.plan.span_length * bucket_threads // ACCUMULATE_THREADS)
+        return Kernel(name, self.query.dtype, options)(
+            (min(most, -(-wanted // (spans * self.parts))), spans, self.parts),
+            **self._work(work),
+            **work.buckets._asdict(),
+            **arguments,
+            totals=InPlace(totals),
+        )["totals"]
+
     def _work(self, work: Round) -> dict[str, Argument]:
         return work.arguments(self.plan.index_heads * self.parts, self.key.shape[2])
 
 
-def scaled_lse(lse: jax.Array, query: jax.Array) -> tuple[jax.Array, int]:
-    """The main branch's LSE as the kernels take it, and the factor that their probabilities get."""
-    probability_scale = scaling.probability_scale(query.dtype)
-    return lse * LOG2_E - math.log2(probability_scale), probability_scale
+def scaled_lse(lse: jax.Array, query: jax.Array) -> jax.Array:
+    """The main branch's LSE as the kernels take it, so that they apply `probability_scale`."""
+    return lse * LOG2_E - math.log2(scaling.probability_scale(query.dtype))
 
 
 def teacher_probabilities(main: Branch, work: Round, lse: jax.Array, scale: float) -> jax.Array:
@@ -142,10 +191,3 @@ def teacher_probabilities(main: Branch, work: Round, lse: jax.Array, scale: floa
         scale=scale * LOG2_E,
         teacher=main.teacher(),
     )["teacher"]
-
-
-def sum_over_kv_heads(teacher: jax.Array) -> Tiled:
-    """A round's teacher as the index branch reads it: summed over an index head's KV heads."""
-    if teacher.shape[1] > 1:
-        teacher = teacher.sum(1, dtype=jnp.float32).astype(teacher.dtype)
-    return Tiled(teacher, (teacher.size // teacher.shape[-1], teacher.shape[-1]), (ROWS,))

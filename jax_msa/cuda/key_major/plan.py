@@ -73,8 +73,8 @@ class Plan:
             span_bytes=length * blocks_per_query * edge_bytes,
         )
         if selected is not None:
-            _check_count(query, plan.rounds * plan.round_spans * plan.capacity, "selected blocks")
-            _check_count(query, 2 * plan.spans * (windows + 1), "windows of keys, over all spans")
+            check_count(query, plan.padded_spans * plan.capacity, "selected blocks")
+            check_count(query, 2 * plan.spans * (windows + 1), "windows of keys, over all spans")
         return plan
 
     @property
@@ -101,6 +101,11 @@ class Plan:
         return -(-self.spans // self.rounds)
 
     @property
+    def padded_spans(self) -> int:
+        """The spans of all rounds. The last round may end in spans that have no tokens."""
+        return self.rounds * self.round_spans
+
+    @property
     def span_ctas(self) -> int:
         """The thread blocks that divide a span's edges between them."""
         worthwhile = -(-self.capacity // (self.step_edges * LEAST_CTA_STEPS))
@@ -120,7 +125,7 @@ class Plan:
         array = array.reshape(self.batch, self.chunks, self.span_length, *array.shape[2:])
         array = jnp.moveaxis(array, (3, 2), (1, -1))
         array = array.reshape(self.spans, *array.shape[3:])
-        return pad(array, 0, self.rounds * self.round_spans, fill)
+        return pad(array, 0, self.padded_spans, fill)
 
     def by_token(self, array: jax.Array) -> jax.Array:
         """`[rounds, round_spans, span_length, ...]` as `[B, T, Hi, ...]`."""
@@ -131,10 +136,10 @@ class Plan:
 
 def check_rows(*arrays: jax.Array) -> None:
     for array in arrays:
-        _check_count(array, array.size // array.shape[-1], "rows")
+        check_count(array, array.size // array.shape[-1], "rows")
 
 
-def _check_count(array: jax.Array, count: int, what: str) -> None:
+def check_count(array: jax.Array, count: int, what: str) -> None:
     if count >= 2**31:
         raise ValueError(
             f"an operand has shape {array.shape}, which makes {count:,} {what}; the kernels "

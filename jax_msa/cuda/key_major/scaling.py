@@ -10,8 +10,6 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_msa.cuda import support
-from jax_msa.cuda.key_major.work_list import seen_keys
-from jax_msa.primitives import Visibility
 
 
 def largest(array: jax.Array) -> jax.Array:
@@ -24,9 +22,9 @@ def row_norms(array: jax.Array) -> jax.Array:
     return jnp.sqrt(jnp.square(array.astype(jnp.float32)).sum(-1))
 
 
-def seen(array: jax.Array, visibility: Visibility) -> jax.Array:
+def seen(array: jax.Array, key_limit: jax.Array) -> jax.Array:
     """Keys or values, with zeros past the last query."""
-    visible = jnp.arange(array.shape[1]) < seen_keys(visibility, array.shape[1])[:, None]
+    visible = jnp.arange(array.shape[1]) < key_limit[:, None]
     return jnp.where(visible[..., None, None], array, 0)
 
 
@@ -44,12 +42,12 @@ def probability_scale(dtype: DTypeLike) -> int:
     return 2**15 // support.MAX_GROUP if dtype == jnp.float16 else 1
 
 
-def dscore_scale(score_bound: jax.Array, key: jax.Array, visibility: Visibility) -> jax.Array:
+def dscore_scale(score_bound: jax.Array, key: jax.Array, key_limit: jax.Array) -> jax.Array:
     """A factor for score gradients that keeps them, and their products with keys, in float16.
 
     `score_bound` bounds the sum of a row's magnitudes.
     """
-    return _fit(score_bound * jnp.maximum(largest(seen(key, visibility)), 1), 15)
+    return _fit(score_bound * jnp.maximum(largest(seen(key, key_limit)), 1), 15)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ Without blocks, a token's `slot`th edge is what it sees of the `slot`th aligned 
 are in order as they stand, and are listed a round at a time, since there are quadratically many.
 """
 
+import abc
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -43,6 +44,8 @@ class Round:
     ranges: jax.Array
     sorted_ranges: jax.Array
     sorted_edges: jax.Array
+    buckets: abi.Buckets[jax.Array] | None = None
+    """In a visit of a ring, which has only some of the lists' edges: those, by token."""
 
     def arguments(self, heads: int, key_heads: int) -> dict[str, Argument]:
         """The kernels' parameters, for `heads` groups of rows a token."""
@@ -70,37 +73,47 @@ class Round:
         return lax.dynamic_slice_in_dim(self.ranges, self.index * count, count) >= 0
 
 
-class WorkList:
+class Rounds(abc.ABC):
+    """Edges that the kernels take a round at a time."""
+
+    def __init__(self, plan: Plan, key_limit: jax.Array):
+        self.plan, self.key_limit = plan, key_limit  # As `seen_keys` gives it.
+
+    @abc.abstractmethod
+    def round(self, index: jax.Array) -> Round: ...
+
+    def fold(self, body: Callable[[Round, Carry], Carry], initial: Carry, *inputs: object) -> Carry:
+        """Runs `body` on each round. `inputs` are what it reads, for `shard_map`'s types."""
+        initial = varying_like(initial, inputs, self.key_limit)
+        if self.plan.rounds == 1:
+            return body(self.round(jnp.int32(0)), initial)
+        bounds = jnp.int32(0), jnp.int32(self.plan.rounds)
+        final: Carry = lax.fori_loop(*bounds, lambda i, carry: body(self.round(i), carry), initial)
+        return final
+
+
+class WorkList(Rounds):
     """The edges of all queries: those in `ranges`, or every visible window if that is None."""
 
     def __init__(self, plan: Plan, ranges: jax.Array | None, visibility: Visibility):
-        self.plan = plan
+        super().__init__(plan, seen_keys(visibility, plan.keys))
         if ranges is None:
             self._lists = None
             self._start, self._last = _bounds_by_span(plan, visibility)
             first_slot = jnp.clip(self._start.min(1), 0, plan.keys) // plan.block_size
             end_slot = jnp.maximum(self._last.max(1) // plan.block_size + 1, first_slot)
-            self._spans = span_records(plan, visibility, (first_slot, end_slot))
+            self._spans = span_records(plan, self.key_limit, (first_slot, end_slot))
             begin, end = (slot[:, None] * plan.span_length for slot in (first_slot, end_slot))
             cells = -((begin - end) // (plan.span_ctas * CELL))
             cuts = jnp.minimum(begin + cells * CELL * _count(plan.span_ctas + 1), end)
             self._cta_ranges = cuts, cuts[:, :: plan.span_ctas // plan.index_ctas]
         else:
             self._lists = ranges, *self._sort(ranges)
-            self._spans = span_records(plan, visibility)
+            self._spans = span_records(plan, self.key_limit)
             self._cta_ranges = (
                 self._balance(self._lists[1], plan.span_ctas, plan.step_edges),
                 self._balance(self._lists[1], plan.index_ctas, abi.ROWS),
             )
-
-    def fold(self, body: Callable[[Round, Carry], Carry], initial: Carry, *inputs: object) -> Carry:
-        """Runs `body` on each round. `inputs` are what it reads, for `shard_map`'s types."""
-        initial = varying_like(initial, inputs, self._spans)
-        if self.plan.rounds == 1:
-            return body(self.round(jnp.int32(0)), initial)
-        bounds = jnp.int32(0), jnp.int32(self.plan.rounds)
-        final: Carry = lax.fori_loop(*bounds, lambda i, carry: body(self.round(i), carry), initial)
-        return final
 
     def round(self, index: jax.Array) -> Round:
         plan = self.plan
@@ -117,43 +130,57 @@ class WorkList:
         return Round(plan, index, self._spans, *self._cta_ranges, ranges, ranges, edges)
 
     def _sort(self, ranges: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Each span's ranges and edges in order of window, those without keys last.
-
-        Blocks are disjoint, so of those that start in an aligned window only one reaches past it.
-        Each aligned window thus stands for two windows at most, however many documents there are.
-        """
-        size = self.plan.block_size
+        """Each span's ranges and edges in order of window, those without keys last."""
         ranges = ranges.reshape(len(ranges), -1)
-        first, length = abi.range_first(ranges), abi.range_length(ranges)
-        windows = 2 * -(-self.plan.keys // size)
-        window = jnp.where(
-            ranges >= 0, 2 * (first // size) + (first % size + length > size), windows
-        )
-        span = lax.broadcasted_iota(jnp.uint32, ranges.shape, 0)
-        edge = lax.broadcasted_iota(jnp.int32, ranges.shape, 1)
-        # One flat, stable sort of unsigned keys is what XLA hands to its radix sort.
-        order = span * jnp.uint32(windows + 1) + window.astype(jnp.uint32)
-        if len(ranges) * (windows + 1) <= 2**16:  # The radix sort then makes half the passes.
-            order = order.astype(jnp.uint16)
-        edges = lax.sort_key_val(order.ravel(), edge.ravel(), is_stable=True)[1].reshape(
-            ranges.shape
-        )
+        edges = stable_order(window_numbers(self.plan, ranges), window_count(self.plan))
         return jnp.take_along_axis(ranges, edges, 1, mode="promise_in_bounds"), edges
 
     def _balance(self, ranges: jax.Array, ctas: int, step_edges: int) -> jax.Array:
         """Where to cut each span's sorted edges into `ctas` ranges that take equally long."""
-        size = self.plan.block_size
-        ranges = pad(ranges, 1, -(-self.plan.capacity // CELL) * CELL, -1)
-        window = abi.range_first(ranges) // size
-        opens_window = window != jnp.pad(window[:, :-1], [(0, 0), (1, 0)], constant_values=-1)
-        cost = 1 + MASK_COST * (abi.range_length(ranges) < size)
-        cost = jnp.where(ranges >= 0, cost + WINDOW_STEPS * step_edges * opens_window, 0)
-        cells = cost.reshape(len(ranges), -1, CELL).sum(2, dtype=jnp.float32)
-        total = jnp.cumsum(cells, axis=1, dtype=jnp.float32)
+        total = running_costs(self.plan, ranges, step_edges)
         marks = total[:, -1:] * (_count(ctas) / ctas)
         begins = CELL * (total[:, None] <= marks[..., None]).sum(2, dtype=jnp.int32)
         end = (ranges >= 0).sum(1, dtype=jnp.int32)[:, None]
         return jnp.concatenate([jnp.minimum(begins, end), end], axis=1)
+
+
+def window_count(plan: Plan) -> int:
+    """How many values `window_numbers` can take.
+
+    Blocks are disjoint, so of those that start in an aligned window only one reaches past it. Each
+    aligned window thus stands for two windows at most, however many documents there are.
+    """
+    return 2 * -(-plan.keys // plan.block_size) + 1
+
+
+def window_numbers(plan: Plan, ranges: jax.Array) -> jax.Array:
+    """The window that serves each range. Those with no keys get the greatest number."""
+    size, first, length = plan.block_size, abi.range_first(ranges), abi.range_length(ranges)
+    window = 2 * (first // size) + (first % size + length > size)
+    return jnp.where(ranges >= 0, window, window_count(plan) - 1)
+
+
+def stable_order(numbers: jax.Array, count: int) -> jax.Array:
+    """The places that sort each row of `numbers`, which are from 0 up to `count`."""
+    row = lax.broadcasted_iota(jnp.uint32, numbers.shape, 0)
+    place = lax.broadcasted_iota(jnp.int32, numbers.shape, 1)
+    # One flat, stable sort of unsigned keys is what XLA hands to its radix sort.
+    order = row * jnp.uint32(count) + numbers.astype(jnp.uint32)
+    if len(numbers) * count <= 2**16:  # The radix sort then makes half the passes.
+        order = order.astype(jnp.uint16)
+    return lax.sort_key_val(order.ravel(), place.ravel(), is_stable=True)[1].reshape(numbers.shape)
+
+
+def running_costs(plan: Plan, sorted_ranges: jax.Array, step_edges: int) -> jax.Array:
+    """The estimated cost of each span's edges, up to the end of each cell."""
+    size = plan.block_size
+    ranges = pad(sorted_ranges, 1, -(-plan.capacity // CELL) * CELL, -1)
+    window = abi.range_first(ranges) // size
+    opens_window = window != jnp.pad(window[:, :-1], [(0, 0), (1, 0)], constant_values=-1)
+    cost = 1 + MASK_COST * (abi.range_length(ranges) < size)
+    cost = jnp.where(ranges >= 0, cost + WINDOW_STEPS * step_edges * opens_window, 0)
+    cells = cost.reshape(len(ranges), -1, CELL).sum(2, dtype=jnp.float32)
+    return jnp.cumsum(cells, axis=1, dtype=jnp.float32)
 
 
 def selected_ranges(plan: Plan, blocks: jax.Array, visibility: Visibility) -> jax.Array:
@@ -165,10 +192,10 @@ def selected_ranges(plan: Plan, blocks: jax.Array, visibility: Visibility) -> ja
 
 
 def span_records(
-    plan: Plan, visibility: Visibility, dense_slots: tuple[jax.Array, jax.Array] | None = None
+    plan: Plan, key_limit: jax.Array, dense_slots: tuple[jax.Array, jax.Array] | None = None
 ) -> jax.Array:
     """Each span's `SpanRecord`. A dense list gives each span's first slot and end slot."""
-    span = _count(plan.rounds * plan.round_spans)
+    span = _count(plan.padded_spans)
     batch, head, chunk = jnp.unravel_index(span, (plan.batch, plan.index_heads, plan.chunks))
     token = chunk * plan.span_length
     first_slot, end_slot = dense_slots or (jnp.int32(0), jnp.int32(plan.blocks_per_query))
@@ -176,7 +203,7 @@ def span_records(
         first_slot=first_slot,
         end_slot=end_slot,
         list_row=span if dense_slots is None else span % plan.round_spans,
-        key_limit=seen_keys(visibility, plan.keys)[batch],
+        key_limit=key_limit[batch],
         batch=batch,
         index_head=head,
         first_token=batch * plan.queries + token,

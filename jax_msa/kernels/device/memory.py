@@ -38,11 +38,18 @@ class Global:
         return self.load_vector(dtype, 1, only_if, otherwise)[0]
 
     def load_vector(
-        self, dtype: type[Numeric], count: int, only_if: Boolean | bool = True, otherwise: float = 0
+        self,
+        dtype: type[Numeric],
+        count: int,
+        only_if: Boolean | bool = True,
+        otherwise: float = 0,
+        *,
+        coherent: bool = False,
     ) -> list[Numeric]:
-        """Reads 32-bit words that no thread of this kernel writes."""
+        """Reads 32-bit words. Words that this kernel also writes need a `coherent` load."""
+        instruction = f"ld.global{'' if coherent else '.nc'}.{_words(count)}"
         return asm(
-            f"@${count + 1} ld.global.nc.{_words(count)} {vector(0, count)}, [${count}];",
+            f"@${count + 1} {instruction} {vector(0, count)}, [${count}];",
             inputs=[self.address, Boolean(only_if)],
             updated=[dtype(otherwise)] * count,
         )

@@ -155,6 +155,11 @@ def warpgroup() -> Int32:
     return broadcast(thread() >> 7)
 
 
+def sync_warp() -> None:
+    """Waits for the whole warp, and orders its lanes' accesses to memory."""
+    cute.arch.sync_warp()
+
+
 def broadcast(value: Int32) -> Int32:
     """Lane 0's value."""
     return Int32(cute.arch.shuffle_sync(value, 0))

@@ -20,8 +20,8 @@ class Span:
     def __init__(self, work: DeviceWorkList):
         _, index, part = cute.arch.block_idx()
         _, spans, parts = cute.arch.grid_dim()
-        self._number = _uniform(work.round, 1)[0] * spans + index
-        row = work.spans.row(self._number, len(SpanRecord._fields))
+        self.number = _uniform(work.round, 1)[0] * spans + index
+        row = work.spans.row(self.number, len(SpanRecord._fields))
         record = SpanRecord(*_uniform(row, 4), *_uniform(row + 4, 4))
         self.first_slot, self.end_slot = record.first_slot, record.end_slot
         self.batch, self.key_limit = record.batch, record.key_limit
@@ -37,7 +37,7 @@ class Span:
     def cta_range(self) -> tuple[Int32, Int32]:
         """Where the thread block's edges begin and end in the span's sorted list."""
         bounds = (
-            self._work.cta_ranges.row(self._number, cute.arch.grid_dim()[0] + 1)
+            self._work.cta_ranges.row(self.number, cute.arch.grid_dim()[0] + 1)
             + cute.arch.block_idx()[0]
         )
         return _uniform(bounds, 1)[0], _uniform(bounds + 1, 1)[0]

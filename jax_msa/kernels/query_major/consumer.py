@@ -1,6 +1,7 @@
 """A warpgroup that computes attention for 64 of a tile's rows, under an online softmax."""
 
-import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Uint32
 
@@ -9,10 +10,23 @@ from jax_msa.kernels.base import DeviceKernel
 from jax_msa.kernels.device import fragments, ptx
 from jax_msa.kernels.device.flow import Registers, Variable, run_time_range, when
 from jax_msa.kernels.device.matrix import Left
-from jax_msa.kernels.device.memory import Global, async_proxy_fence, load_shared
+from jax_msa.kernels.device.memory import async_proxy_fence, load_shared
 from jax_msa.kernels.device.pipeline import Turns
 from jax_msa.kernels.query_major.online_softmax import OnlineSoftmax
 from jax_msa.kernels.query_major.ring import KeyBounds, Rings, Stage, TileHeader
+
+
+class ResultRow(NamedTuple):
+    """The thread's part of one row of a tile's output."""
+
+    number: Int32
+    """In the tile."""
+    place: Int32
+    """Among the rows of the whole output."""
+    exists: Boolean
+    values: list[Float32]
+    lse: Float32
+    """In base 2."""
 
 
 class Consumer:
@@ -33,8 +47,8 @@ class Consumer:
         self._uses, self._turns = Variable(0), Turns(number)
         self._query_uses = Variable(0) if self._query_ring else self._uses
 
-    def attend_tile(self, out: Global, lse: Global, token_rows: Int32, *, sparse: bool) -> None:
-        """`lse` has a place for each of the tile's rows. A token has `token_rows` rows of `out`."""
+    def attend_tile(self, token_rows: Int32, *, has_partials: bool) -> Iterator[ResultRow]:
+        """The thread's two rows of the next tile. A token has `token_rows` rows of the output."""
         stage = (self._query_ring or self._ring).receive(self._query_uses)
         header = TileHeader(*load_shared(stage.metadata, Int32, 4))
         queries: Left = stage.buffer.band(self._number, ROWS)
@@ -43,7 +57,7 @@ class Consumer:
             self._release(stage, read_by_threads=True)
 
         softmax = OnlineSoftmax(self._head_size, self._scale)
-        if sparse:
+        if has_partials:
             for _ in run_time_range(0, header.slots):
                 self._add_partials(softmax)
         if self._overlaps:
@@ -57,9 +71,8 @@ class Consumer:
 
         for row, (values, row_lse) in zip(self._rows(), softmax.results(), strict=True):
             token, head = ptx.divide(row, self._group)
-            target = out.row(header.first_row + token * token_rows + head, self._head_size)
-            fragments.store_row(target, ptx.pack(self._kernel.dtype, values), token < header.tokens)
-            (lse + row).store([row_lse * math.log(2)], (ptx.lane() & 3) == 0)
+            place = header.first_row + token * token_rows + head
+            yield ResultRow(row, place, token < header.tokens, values, row_lse)
 
     def close(self) -> None:
         self._turns.close()

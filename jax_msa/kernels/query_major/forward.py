@@ -5,6 +5,7 @@ kernel's partial outputs for the rest. A dense one attends to every visible wind
 are persistent, so that a tile's loads overlap the end of the tile before.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from cutlass import Float32, Int32, cute
 
 from jax_msa.kernels.abi import TILE_ROWS
 from jax_msa.kernels.base import DeviceKernel
-from jax_msa.kernels.device import ptx
+from jax_msa.kernels.device import fragments, ptx
 from jax_msa.kernels.device.flow import run_time_range, when
 from jax_msa.kernels.device.memory import Global, SharedMemory
 from jax_msa.kernels.device.pipeline import TensorMap, specialize
@@ -21,9 +22,13 @@ from jax_msa.kernels.query_major.consumer import Consumer
 from jax_msa.kernels.query_major.producer import Operands, Producer, Selection
 from jax_msa.kernels.query_major.ring import CONSUMERS, Rings
 
+CONSUMER_REGISTERS = 232
+
 
 @dataclass(frozen=True)
-class QueryMajor(DeviceKernel):
+class TileKernel(DeviceKernel):
+    """A kernel made of a `Producer` and two `Consumer`s."""
+
     head_size: int
     window: int
     """The keys of a step: the block size, in a sparse launch."""
@@ -34,6 +39,13 @@ class QueryMajor(DeviceKernel):
     def threads(self) -> int:
         return (CONSUMERS + 1) * ptx.WARPGROUP
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"head_size": self.head_size, "window": self.window, "group": self.group}
+
+
+@dataclass(frozen=True)
+class QueryMajor(TileKernel):
     def trace(
         self,
         shared: SharedMemory,
@@ -62,18 +74,18 @@ class QueryMajor(DeviceKernel):
         launch adds the fields of `Selection`.
         """
         rings = Rings.fit(shared, self.head_size, self.shared_budget)
-        operands = Operands(
-            query, key, value, start, last, tiles, queries, heads, heads_per_key, parts
-        )
+        operands = Operands(query, key, value, start, last, queries, heads, heads_per_key, parts)
         sparse = Selection(**selection) if selection else None
         items = round_tiles * parts
         specialize(
-            lambda: self._produce(rings, operands, sparse, round.load(Int32) * round_tiles, items),
+            lambda: self._produce(
+                rings, operands, sparse, tiles, round.load(Int32) * round_tiles, items
+            ),
             lambda number: self._consume(
                 rings, number, scale, out, lse, heads, items, sparse=sparse is not None
             ),
             CONSUMERS,
-            consumer_registers=232,
+            CONSUMER_REGISTERS,
         )
 
     def _produce(
@@ -81,14 +93,15 @@ class QueryMajor(DeviceKernel):
         rings: Rings,
         operands: Operands,
         selection: Selection | None,
+        tiles: Global,
         first_tile: Int32,
         items: Int32,
     ) -> None:
         with when(ptx.warp() == 0):
-            producer = Producer(rings, operands, selection, **self._sizes)
-            for item in _own_items(items):
+            producer = Producer(rings, operands, **self.sizes)
+            for item in own_items(items):
                 tile, part = ptx.divide(item, operands.parts)
-                producer.load_tile(first_tile + tile, part)
+                producer.load_tile(tiles, first_tile + tile, part, selection)
 
     def _consume(
         self,
@@ -102,17 +115,17 @@ class QueryMajor(DeviceKernel):
         *,
         sparse: bool,
     ) -> None:
-        consumer = Consumer(self, rings, number, scale, **self._sizes)
-        for item in _own_items(items):
-            consumer.attend_tile(out, lse.row(item, TILE_ROWS), heads * self.group, sparse=sparse)
+        consumer = Consumer(self, rings, number, scale, **self.sizes)
+        for item in own_items(items):
+            tile_lse = lse.row(item, TILE_ROWS)
+            for row in consumer.attend_tile(heads * self.group, has_partials=sparse):
+                target = out.row(row.place, self.head_size)
+                fragments.store_row(target, ptx.pack(self.dtype, row.values), row.exists)
+                (tile_lse + row.number).store([row.lse * math.log(2)], (ptx.lane() & 3) == 0)
         consumer.close()
 
-    @property
-    def _sizes(self) -> dict[str, int]:
-        return {"head_size": self.head_size, "window": self.window, "group": self.group}
 
-
-def _own_items(items: Int32) -> Iterator[Int32]:
+def own_items(items: Int32) -> Iterator[Int32]:
     """The thread block's pairs of tile and part. Later queries have more to do, and go first."""
     for index in run_time_range(cute.arch.block_idx()[0], items, cute.arch.grid_dim()[0]):
         yield items - 1 - index

@@ -23,7 +23,6 @@ class Operands:
     value: TensorMap
     start: Global
     last: Global
-    tiles: Global
     queries: Int32
     heads: Int32
     heads_per_key: Int32
@@ -55,26 +54,37 @@ class _Row(NamedTuple):
 
 class Producer:
     def __init__(
-        self,
-        rings: Rings,
-        operands: Operands,
-        selection: Selection | None,
-        *,
-        head_size: int,
-        window: int,
-        group: int,
+        self, rings: Rings, operands: Operands, *, head_size: int, window: int, group: int
     ):
         self._ring, self._query_ring = rings
-        self._operands, self._selection = operands, selection
+        self._operands = operands
         self._head_size, self._window, self._group = head_size, window, group
         self._uses = Variable(0)
         self._query_uses = Variable(0) if self._query_ring else self._uses
 
-    def load_tile(self, number: Int32, part: Int32) -> None:
+    def load_tile(
+        self, tiles: Global, number: Int32, part: Int32, selection: Selection | None
+    ) -> None:
         """Fills every stage of one tile, for one of the KV heads of its index head."""
-        operands = self._operands
-        record = operands.tiles.row(number, len(TileRecord._fields))
+        record = tiles.row(number, len(TileRecord._fields))
         tile = TileRecord(*record.load_vector(Int32, 4), *(record + 4).load_vector(Int32, 4))
+        head, rows = self.begin_tile(tile, part)
+        if selection is not None:
+            self._load_partials(selection, tile, number, part, rows)
+
+        column = self.key_column(head)
+        for index in run_time_range(0, tile.windows):
+            if selection is None:
+                first, wanted = tile.origin + index * self._window, [Boolean(True)] * len(rows)
+            else:
+                words = shared_window_words(self._group)
+                entries = selection.shared_windows.row(number, selection.most_windows * words)
+                first, wanted = self.read_shared_window(entries + index * words, rows)
+            self.load_window(tile, column, first, rows, wanted)
+
+    def begin_tile(self, tile: TileRecord[Int32], part: Int32) -> tuple[Int32, list[_Row]]:
+        """Fills the queries' stage. Returns the number of their group, and the lane's rows."""
+        operands = self._operands
         head = tile.index_head * operands.parts + part
         first_token = tile.batch * operands.queries + tile.token
         rows = [
@@ -83,13 +93,11 @@ class Producer:
         ]
         first_row = (first_token * operands.heads + head) * self._group
         self._load_queries(tile, head, TileHeader(tile.slots, tile.windows, tile.tokens, first_row))
-        if self._selection is not None:
-            self._load_partials(self._selection, tile, number, part, rows)
+        return head, rows
 
-        column = ptx.divide(head, operands.heads_per_key)[0] * self._head_size
-        for index in run_time_range(0, tile.windows):
-            first, wanted = self._find_window(tile, number, index, rows)
-            self._load_window(tile, column, first, rows, wanted)
+    def key_column(self, head: Int32) -> Int32:
+        """The first channel of the key head that a group of query heads reads."""
+        return ptx.divide(head, self._operands.heads_per_key)[0] * self._head_size
 
     def _describe_row(self, number: Int32, first_token: Int32, tokens: Int32) -> _Row:
         token, _ = ptx.divide(number, self._group)
@@ -138,33 +146,29 @@ class Producer:
             stage.filled.track_thread_copies()
             stage.filled.arrive_expecting(expected)
 
-    def _find_window(
-        self, tile: TileRecord[Int32], number: Int32, index: Int32, rows: list[_Row]
-    ) -> tuple[Int32, list[Boolean]]:
-        """The first key of the tile's window `index`, and which of the lane's rows selected it."""
-        if (selection := self._selection) is None:
-            return tile.origin + index * self._window, [Boolean(True)] * len(rows)
-        words = shared_window_words(self._group)
-        entry = selection.shared_windows.row(number, selection.most_windows * words) + index * words
+    def read_shared_window(self, entry: Global, rows: list[_Row]) -> tuple[Int32, list[Boolean]]:
+        """The window's first key, and which of the lane's rows selected it."""
         masks = [(entry + (1 + (row.token >> 5))).load(Int32, row.last >= 0) for row in rows]
         bits = [(mask >> (row.token & 31)) & 1 for mask, row in zip(masks, rows, strict=True)]
         return entry.load(Int32), [bit != 0 for bit in bits]
 
-    def _load_window(
+    def load_window(
         self,
         tile: TileRecord[Int32],
         column: Int32,
         first: Int32,
         rows: list[_Row],
         wanted: list[Boolean],
+        shift: Int32 | int = 0,
     ) -> None:
+        """Fills the stages of keys and values. A key's number plus `shift` is its place in them."""
         # The window is moved back so as to end by the last key that a query sees: NaN may follow.
         window = cutlass.min(first, tile.key_limit - self._window)
         for source in (self._operands.key, self._operands.value):
             stage = self._ring.acquire(self._uses)
             buffer = stage.buffer.band(0, self._window)
             with when(ptx.lane() == 0):
-                source.copy_tile(buffer, [tile.batch, window, column], stage.filled)
+                source.copy_tile(buffer, [tile.batch, window + shift, column], stage.filled)
             if source is self._operands.key:
                 for row, selected in zip(rows, wanted, strict=True):
                     low = cutlass.max(first, row.start, 0)
