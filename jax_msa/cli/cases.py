@@ -124,7 +124,7 @@ GROUPS = {
     "m3-16x128K-decode-fp8 m3-1M-decode m3-1M-decode-fp8 m3-128K-prefill512-drifting "
     "m3-128K-prefill4K-drifting",
     "shards": "small-128K small-128K-gather8 small-128K-ring8 small-128K-ring32 "
-    "small-128K-ring8-by1 small-128K-ring32-by8",
+    "small-128K-ring8-by1 small-128K-ring32-by8 small-128K-ring32-by1",
     "selection": "m3-128K-select m3-128K-select-fp8 m3-128K-select-packed m3-1M-select "
     "m3-1M-select-fp8",
     "skew": "m3-128K-random m3-128K-first m3-128K-recent m3-128K-pool",

@@ -49,10 +49,8 @@ def _programs(operation: str, arguments: argparse.Namespace) -> Iterator[Program
     ring = SimulatedShards(**vars(step), shards=2, shards_per_step=1)
     yield ring
     if len(RESULTS[operation]) > 1:
-        yield dataclasses.replace(ring, unread=("index_loss",))
-    if len(RESULTS[operation]) > 1:
         yield from (dataclasses.replace(step, unused=(name,)) for name in RESULTS[operation])
-        yield dataclasses.replace(step, unread=("index_loss",))
+        yield from (dataclasses.replace(each, unread=("index_loss",)) for each in (step, ring))
     yield dataclasses.replace(step, queries=1, forward_only=True)
     if step.selects:
         for queries in _FEW_QUERIES:

@@ -11,8 +11,10 @@ import pytest
 
 import jax_msa
 from jax_msa.cuda import support
+from jax_msa.cuda.accumulation import merge_candidates
 from jax_msa.cuda.runtime import cache, elf, ffi
 from jax_msa.cuda.runtime.kernel import Kernel
+from jax_msa.primitives import Candidates
 from tests.support.configurations import BY_NAME, CONFIGURATIONS, M3, SMALL
 
 pytestmark = pytest.mark.skipif(cache.compiler_version() is None, reason="needs CuTeDSL")
@@ -20,6 +22,7 @@ pytestmark = pytest.mark.skipif(cache.compiler_version() is None, reason="needs 
 STEP_KERNELS = {"select", "split", "forward", "query_major", "teacher", "student"}
 STEP_KERNELS |= {"backward", "index_backward", "index_lse", "combine"}
 STEP_KERNELS |= {"merge_lists", "decode", "decode_combine"}
+RING_KERNELS = {"merge_candidates", "accumulate", "accumulate_terms", "shared_windows"}
 REGISTERS = 64 * 1024
 # A thread block's limit, from the CUDA programming guide's table of compute capabilities.
 SHARED_KIB = {"sm_90a": 227, "sm_100a": 227, "sm_103a": 227, "sm_120a": 99, "sm_121a": 99}
@@ -109,6 +112,21 @@ def test_training_warm_up_and_decoding_compile(compile_within_limits, architectu
     assert compile_within_limits(architecture, configuration, function) == STEP_KERNELS
 
 
+@pytest.mark.parametrize(
+    ("architecture", "configuration"),
+    list(builds([M3, SMALL, *CONFIGURATIONS[2:]], slow=[("sm_120a", M3), ("sm_90a", HEAD256)])),
+)
+def test_a_ring_compiles(compile_within_limits, architecture, configuration):
+    parallel = jax_msa.ContextParallel("sequence", "ring", "zigzag", shards_per_step=1)
+    sparse = step(jax_msa.sparse_attention, context_parallel=parallel, **configuration.selection)
+
+    def ring(*operands):
+        shards = (array.reshape(2, 1, -1, *array.shape[2:]) for array in operands)
+        return jax.vmap(sparse, axis_name="sequence")(*shards)
+
+    assert compile_within_limits(architecture, configuration, ring) >= RING_KERNELS
+
+
 @pytest.mark.slow
 def test_a_cold_compile_takes_under_a_minute(compile_within_limits, monkeypatch, tmp_path):
     monkeypatch.setenv("JAX_MSA_CACHE_DIR", str(tmp_path))
@@ -141,7 +159,8 @@ def test_selection_compiles_at_the_longest_list_of_each_tile(
     compile_within_limits, architecture, configuration
 ):
     def select(*operands):
-        return [
+        longest = Candidates(jnp.zeros((1, 63)), jnp.zeros((1, 63), jnp.int32))
+        return merge_candidates(longest, longest), [
             jax_msa.select_blocks(*operands[3:], top_k_blocks=count, implementation="cuda")
             for count in (17, 33, 64)
         ]

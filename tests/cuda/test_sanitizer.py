@@ -11,6 +11,7 @@ docs/design.md says which version of the tool to use, and why only explicit API 
 import numpy as np
 import pytest
 
+from tests.cuda import test_ring_kernels
 from tests.support import cases, judge
 from tests.support.configurations import BY_NAME, GROUP4
 
@@ -31,3 +32,10 @@ def test_small_decoding_step(configuration):
     segment_ids, offsets = cases.documents([3, 677, 21], [701]), np.array([678, 698], np.int32)
     case = cases.draw(configuration, 2, 3, 701, segment_ids=segment_ids, query_offset=offsets)
     judge.check(case, cases.run("sparse", case, "cuda"))
+
+
+@pytest.mark.parametrize("configuration", [BY_NAME["shared_index"]])
+def test_small_ring_step(configuration):
+    """Runs cut blocks, and neighbours share some of theirs. Two KV heads share an index head."""
+    case = test_ring_kernels.draw(configuration, configuration.block_size + 5)
+    test_ring_kernels.check(test_ring_kernels.with_blocks(case))
