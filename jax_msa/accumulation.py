@@ -19,7 +19,7 @@ class Route:
     """When each of the sequence's equal runs of keys is at hand, and where among those keys.
 
     A block belongs to the run in which it begins. If it can reach past that run's end, the keys
-    that follow in the sequence follow the run there too. No key is NaN for being unwritten.
+    that follow in the sequence follow the run there too. Every key has been written.
     """
 
     visit: jax.Array  # [B, runs] int32

@@ -19,7 +19,13 @@ import numpy as np
 from jax_msa.cli import inputs, machine
 from jax_msa.cli.compile import fill_cache
 from jax_msa.cli.inputs import Arrays
-from jax_msa.cli.programs import Program, SlicedOperands, compile_side_by_side, compiled
+from jax_msa.cli.programs import (
+    Program,
+    SimulatedShards,
+    SlicedOperands,
+    compile_side_by_side,
+    compiled,
+)
 from jax_msa.cli.shapes import Shape, add_shape_options, chosen_shape
 from jax_msa.cuda import support
 from jax_msa.cuda.runtime import cache, ffi
@@ -71,7 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
 def programs(shape: Shape, implementation: str) -> list[Program]:
     """Each operation on packed documents, the first of which has more blocks than are selected.
 
-    Then a step that XLA rewrites, and a step of decoding at the end of that first document.
+    Then a step that XLA rewrites, a step of decoding at the end of that first document, and a ring.
     """
     packed = shape, sum(_document_lengths(shape)), implementation, ("segment_ids",)
     decoding: Any = {"given": ("segment_ids", "query_offset"), "queries": _DECODED_TOKENS}
@@ -83,6 +89,7 @@ def programs(shape: Shape, implementation: str) -> list[Program]:
         SlicedOperands("sparse_attention", *packed),
         dataclasses.replace(select, **decoding),
         dataclasses.replace(sparse, **decoding, forward_only=True, unused=("index_loss",)),
+        SimulatedShards(**vars(sparse), shards=2, shards_per_step=1, layout="contiguous"),
     ]
 
 
@@ -163,11 +170,14 @@ def compare(program: Program) -> Iterator[Comparison]:
 def _label(program: Program) -> str:
     if isinstance(program, SlicedOperands):
         return f"{program.operation}, sliced"
+    if isinstance(program, SimulatedShards):
+        return f"{program.operation}, ring"
     return f"{program.operation}, decoding" if program.queries else program.operation
 
 
 def _document_lengths(shape: Shape) -> list[int]:
-    return [(shape.top_k_blocks + 6) * shape.block_size + 37, 1, 2 * shape.block_size - 5]
+    """None ends at a block's end, and two shards divide their sum."""
+    return [(shape.top_k_blocks + 6) * shape.block_size + 37, 1, 2 * shape.block_size - 4]
 
 
 def _by_name(gradients: Arrays, results: Arrays) -> dict[str, np.ndarray]:

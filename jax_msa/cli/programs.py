@@ -183,22 +183,23 @@ class Replay(Program):
 
 @dataclasses.dataclass(frozen=True)
 class SimulatedShards(Program):
-    """Context parallelism in the zigzag layout, with all the shards on one device under `vmap`."""
+    """Context parallelism, with all the shards on one device under `vmap`."""
 
     strategy: Literal["all_gather", "ring"] = "ring"
     shards: int = 8
     shards_per_step: int | None = None
+    layout: Literal["contiguous", "zigzag"] = "zigzag"
 
     def _forward(self, operands: Arrays, given: Arrays) -> Arrays:
         parallel = jax_msa.ContextParallel(
-            "shards", self.strategy, "zigzag", shards_per_step=self.shards_per_step
+            "shards", self.strategy, self.layout, shards_per_step=self.shards_per_step
         )
         on_a_shard = functools.partial(super()._forward, given={"context_parallel": parallel})
 
         def split(array: jax.Array) -> jax.Array:
             return array.reshape(self.batch, self.shards, -1, *array.shape[2:])
 
-        # The inputs are random, so they can stand for tokens that are in zigzag order already.
+        # The inputs are random, so they can stand for tokens in either layout's order.
         shards = jax.tree.map(split, operands | given)
         results = jax.vmap(on_a_shard, in_axes=1, out_axes=1, axis_name="shards")(shards)
         return {name: jax.lax.collapse(array, 1, 3) for name, array in results.items()}

@@ -91,6 +91,16 @@ def test_the_lists_are_split_with_the_batch_and_the_heads(kind, in_shard_map):
 
 
 @pytest.mark.slow
+def test_a_ring_under_vmap_lowers_on_a_mesh_with_auto_axes():
+    """XLA's partitioner takes each step as a function, which must close over no constant array."""
+    mesh = make_mesh(AxisType.Auto, data=2, heads=2)
+    function = programs.on_vmap_shards(forward(implementation=None, context_parallel=RING), RING, 2)
+    with jax.set_mesh(mesh):
+        text = lower(step(function), place(CASE, mesh, specs_of(CASE, "data", None, "heads")))
+    assert "CustomSPMDPartitioning" in text
+
+
+@pytest.mark.slow
 def test_heads_that_share_a_selection_and_may_be_split_are_merged_instead():
     case = cases.as_block_sparse(CASE, cases.random_indices(CASE)[:, :, :1])
     mesh = make_mesh(AxisType.Explicit, heads=2, sequence=2)

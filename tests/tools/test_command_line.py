@@ -75,7 +75,7 @@ def test_quotes_in_the_temporary_folders_name_stay_text(monkeypatch, tmp_path):
     result = python(*arguments, cache_folder=folder)
     assert result.returncode == 0, result.stderr
     kernels = {path.name.partition("-")[0] for path in folder.glob("*.cubin")}
-    assert kernels == {"select", "merge_lists"}
+    assert kernels == {"select", "merge_lists", "merge_candidates"}
 
 
 @needs_compiler
@@ -120,7 +120,8 @@ def test_check_and_compile_reach_every_kernel(monkeypatch, command):
 
     monkeypatch.setenv("JAX_MSA_ARCH", "sm_90a")
     monkeypatch.setattr(COMMANDS[command[0]], "fill_cache", record)
-    assert main([*command, *GROUP4_OPTIONS]) == 0
+    # One kernel adds up the KV heads that share an index head.
+    assert main([*command, *GROUP4_OPTIONS, "--kv-heads", "4", "--index-heads", "2"]) == 0
     assert launched == set(KERNELS)
 
 
@@ -167,7 +168,7 @@ def test_check_passes_on_the_kernels(capsys, pytestconfig):
 
 def test_check_accepts_rounding(capsys):
     assert check.report(check.programs(TINY, "xla")) == 0
-    assert capsys.readouterr().out.count(" ok\n") == 1 + 7 + 7 + 7 + 1 + 1
+    assert capsys.readouterr().out.count(" ok\n") == 1 + 7 + 7 + 7 + 1 + 1 + 7
 
 
 @pytest.mark.parametrize(("token", "error"), [(1, 0.03), (700, 0.3 / np.sqrt(1.792))])

@@ -61,14 +61,14 @@ class JoinedRuns:
         """A shard's `[B, runs * run_length, ...]`, with a halo after each run."""
         if not self.halo:
             return keys
-        if self.shards.runs == 1:  # The last shard's halo is never read.
+        if self.shards.runs == 1:  # No query sees the last shard's halo.
             after = self.shards.send(keys[:, : self.halo], lambda i: i - 1)
             return jnp.concatenate([keys, after], axis=1)
         early, late = jnp.split(keys, 2, axis=1)
         early_head, late_head = early[:, : self.halo], late[:, : self.halo]
         after_early = self.shards.send(early_head, lambda i: i - 1)
         after_early = jnp.where(self._holds_middle(), late_head, after_early)
-        after_late = self.shards.send(late_head, lambda i: i + 1)  # Shard 0's is never read.
+        after_late = self.shards.send(late_head, lambda i: i + 1)  # No query sees shard 0's.
         return jnp.concatenate([early, after_early, late, after_late], axis=1)
 
     def without_halos(self, gradient: jax.Array) -> jax.Array:

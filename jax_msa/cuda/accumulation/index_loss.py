@@ -69,7 +69,8 @@ class LossTerms:
         edges = RingWork.of_blocks(
             query, key, blocks, visibility, route, self.block_size, FORWARD_EDGES
         )
-        empty = jnp.array([0, 0, -jnp.inf, 0], jnp.float32)
+        # Not a literal array, which `custom_partitioning` would refuse as a constant.
+        empty = jnp.zeros(4, jnp.float32).at[2].set(-jnp.inf)
         return (edges, scaled_lse(lse, query)), jnp.broadcast_to(empty, (*blocks.shape[:3], 4))
 
     def visit(

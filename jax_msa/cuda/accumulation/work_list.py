@@ -98,7 +98,7 @@ class RingWork:
 
 
 class Visit(Rounds):
-    """The edges of one visit. Nothing here is as large as the list."""
+    """The edges of one visit: bounds within the ring's list, which is never copied."""
 
     def __init__(self, plan: Plan, lists: RingList, number: jax.Array):
         super().__init__(plan, jnp.full(plan.batch, plan.keys, jnp.int32))
@@ -107,6 +107,8 @@ class Visit(Rounds):
         cuts = lax.dynamic_index_in_dim(lists.cta_ranges, number, 1, keepdims=False)
         cuts = pad(cuts, 0, spans, 0)
         # With a part of the edges, fewer thread blocks will do: each takes `stride` ranges.
+        # A visit has about 1 / `visits` of them, so a wider stride would make a block's work grow.
+        # The index branch's blocks are brief, so there one wave of them is enough.
         stride = plan.span_ctas * plan.round_spans // (WAVES * support.multiprocessors())
         self._cta_ranges = (
             _coarser(cuts[:, 0], min(stride, visits)),

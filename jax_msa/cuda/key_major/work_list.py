@@ -69,6 +69,7 @@ class Round:
 
     def used(self) -> jax.Array:
         """Which of the round's edges have keys, `[round_spans, slots, span_length]`."""
+        assert self.buckets is None, "a ring's visit has no ranges in the tokens' order"
         count = self.plan.round_spans  # The start is clamped, to 0 if only this round is listed.
         return lax.dynamic_slice_in_dim(self.ranges, self.index * count, count) >= 0
 

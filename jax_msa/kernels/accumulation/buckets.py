@@ -17,7 +17,8 @@ class BucketList:
     """One list's buckets in this visit. The list has `size` items of `item_words` each."""
 
     def __init__(self, buckets: DeviceBuckets, number: Int32, size: Int32, item_words: int = 1):
-        first, end = map(ptx.broadcast, buckets.bounds.row(number, 2).load_vector(Int32, 2))
+        bounds = buckets.bounds.row(number, 2)
+        first, end = (ptx.broadcast((bounds + i).load(Int32)) for i in range(2))
         self.count = end - first
         self.items = buckets.items.row(number, size * item_words)
         self._starts = buckets.starts.row(number, size + 1) + first
