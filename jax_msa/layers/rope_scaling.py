@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_msa.core.options import MAX_LENGTH
 from jax_msa.layers.checks import check_number
 
 Settings = Mapping[str, Any]
@@ -48,6 +49,8 @@ def checked(given: Any, name: str = "rope_scaling") -> RopeScaling | None:
         if value == 0 and not key.startswith("mscale"):
             raise ValueError(f"{name}[{key!r}] must be positive, but got 0")
         settings[key] = int(value) if key == ORIGINAL_LENGTH else float(value)
+    if settings.get("factor", 1) > MAX_LENGTH:
+        raise ValueError(f"{name}'s factor must be at most 2**24, the longest sequence's length")
     if kind == "llama3" and settings["high_freq_factor"] < settings["low_freq_factor"]:
         raise ValueError(f"{name}'s high_freq_factor must be at least its low_freq_factor")
     return None if kind == "default" else RopeScaling(rope_type=kind, **settings)

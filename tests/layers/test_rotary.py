@@ -62,6 +62,7 @@ def test_a_scaling_or_its_frequencies_turn_both_branches():
         ({"rope_scaling": {"type": "yarn", "factor": 2}}, ValueError, "lacks.*original_max"),
         ({"rope_scaling": YARN | {"factor": "4"}}, TypeError, r"\['factor'\] must be a number"),
         ({"rope_scaling": YARN | {"factor": 0}}, ValueError, "must be positive"),
+        ({"rope_scaling": YARN | {"factor": 1e308}}, ValueError, "factor must be at most"),
         ({"rope_scaling": YARN, "rope_frequencies": UNSCALED}, ValueError, "but not both"),
         ({"rope_frequencies": [1, np.nan]}, ValueError, "one finite number for each pair"),
         ({"rope_frequencies": UNSCALED, "rotary_dim": 4}, ValueError, "half as many"),
