@@ -14,6 +14,7 @@ from typing import Any
 import jax
 from absl import app, flags
 from flax import nnx
+from maxtext.common import checkpointing
 from maxtext.layers.attention_mla import indexer_losses
 from maxtext.layers.attentions import Attention
 from maxtext.models import llama2, qwen3
@@ -21,7 +22,7 @@ from maxtext.trainers.pre_train import train
 
 import jax_msa
 
-MAXTEXT_VERSION = "0.2.5"  # This script replaces one of MaxText's classes, so it needs this one.
+MAXTEXT_VERSION = "0.2.5"  # This script replaces parts of MaxText, so it needs this release.
 DECODER_BLOCKS = ("llama2", "qwen3", "qwen3_moe")
 
 TOP_K_BLOCKS = flags.DEFINE_integer("top_k_blocks", 16, "blocks that each token reads")
@@ -85,6 +86,14 @@ class IndexedAttention(Attention):
         return out
 
 
+def accept_dense_checkpoints() -> None:
+    """MaxText refuses a checkpoint that lacks a weight. Let the index branch start untrained."""
+    refuse = checkpointing._raise_weight_problems
+    checkpointing._raise_weight_problems = lambda problems: refuse(
+        [(path, why) for path, why in problems if not ("/indexer/" in path and "missing" in why)]
+    )
+
+
 def main(argv: Sequence[str]) -> None:
     if (installed := importlib.metadata.version("maxtext")) != MAXTEXT_VERSION:
         raise app.UsageError(f"this script needs maxtext {MAXTEXT_VERSION}, but got {installed}")
@@ -101,6 +110,8 @@ def main(argv: Sequence[str]) -> None:
     # With this the trainer adds and logs the index loss. Its validation allows it only for MLA.
     config.get_keys()["use_indexer"] = True
     llama2.Attention = qwen3.Attention = IndexedAttention
+    if not config.indexer_sparse_training:
+        accept_dense_checkpoints()
     train.run(config, recorder)
 
 
