@@ -14,7 +14,6 @@ import collections
 import dataclasses
 import json
 import math
-import os
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,10 +22,10 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import topologies
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
+import absent_gpus
 from jax_msa import ContextParallel
 from jax_msa.cli import machine, measure, shapes
 from jax_msa.cli.inputs import Arrays
@@ -41,20 +40,6 @@ STRATEGIES = {
     "ring_by1": ContextParallel(AXES, "ring", "zigzag", shards_per_step=1),
     "two_levels": ContextParallel(AXES, "ring", "zigzag", gather_axis="gpus"),
 }
-# What XLA must know of a GPU that is not there.
-H100 = """
-    platform_name: "CUDA"  device_description_str: "NVIDIA H100 80GB HBM3"
-    runtime_version { major: 13 }  dnn_version_info { major: 9 }
-    gpu_device_info {
-      cuda_compute_capability { major: 9 }  core_count: 132  fpus_per_core: 128
-      clock_rate_ghz: 1.98  device_memory_size: 85000000000  memory_bandwidth: 3350000000000
-      l2_cache_size: 52428800  shared_memory_per_core: 233472  shared_memory_per_block: 49152
-      shared_memory_per_block_optin: 232448  registers_per_core_limit: 65536
-      registers_per_block_limit: 65536  threads_per_warp: 32  threads_per_block_limit: 1024
-      threads_per_core_limit: 2048  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535
-      block_dim_limit_z: 65535
-    }
-"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,8 +97,7 @@ class Alone(Shards):
 
 def memory(step: ClusterStep) -> dict[str, float]:
     """What each GPU holds, by the buffers that XLA's GPU compiler assigns."""
-    layout = "{}x1x{}".format(*step.sizes)
-    devices = topologies.get_topology_desc("", "cuda", target_config=H100, topology=layout).devices
+    devices = absent_gpus.h100s(*step.sizes)
     mesh = Mesh(np.reshape(devices, step.sizes), AXES, (AxisType.Explicit,) * 2)
     held: Any = step.trace_on(mesh).lower().compile().memory_analysis()
     arrays = held.argument_size_in_bytes + held.output_size_in_bytes
@@ -183,9 +167,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         "sparse_attention", shape, arguments.length, "cuda", parallel=parallel, sizes=sizes
     )
     if arguments.question == "memory":
-        os.environ["JAX_MSA_ARCH"] = "sm_90a"
-        jax.config.update("jax_platforms", "cpu")  # Leaves this machine's own GPU out of it.
-        jax.devices()  # Loads the CUDA plugin.
         row = memory(step)
     elif obstacle := machine.gpu_obstacle():
         parser.error(obstacle)

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+import absent_gpus
 from jax_msa import ContextParallel, core, models, save_context, save_selection
 from jax_msa.cli.shapes import length
 from jax_msa.core.operands import Result
@@ -58,6 +59,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     only = parser.add_mutually_exclusive_group().add_argument
     only("--compile-only", action="store_true", help="fill the kernel cache, for JAX_MSA_ARCH")
     only("--memory-only", action="store_true", help="compile for the devices here; run nothing")
+    only("--h100-memory", action="store_true", help="the same for absent H100s; needs jax[cuda13]")
     arguments = parser.parse_args(argv)
     if min(arguments.steps, arguments.devices) < 1:
         parser.error("--steps and --devices must be at least 1")
@@ -95,7 +97,8 @@ class Step:
     def __init__(self, arguments: argparse.Namespace, *, dense: bool) -> None:
         config, self.length = MODELS[arguments.model], arguments.length
         self.vocabulary = config["vocab_size"]
-        on_kernels = arguments.compile_only or jax.default_backend() == "gpu"
+        for_cuda = arguments.compile_only or arguments.h100_memory
+        on_kernels = for_cuda or jax.default_backend() == "gpu"
         implementation = "cuda" if on_kernels else "xla"
         remat: Callable[..., Any] = save_selection
         if arguments.remat == "context":
@@ -160,16 +163,15 @@ def _sharded_as_a_parameter(array: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace, device: Any) -> None:
     sparse = Step(arguments, dense=False)
     case = {name: vars(arguments)[name] for name in ("model", "length", "remat", "devices")}
     if arguments.compile_only:
         sparse.traced.lower(lowering_platforms=("cuda",))
         print(f"Lowered {case} for CUDA, so its kernels are in the cache.")
         return
-    device = jax.devices()[0]
     case |= {"device": device.device_kind, "jax": jax.__version__}
-    steps = 0 if arguments.memory_only else arguments.steps
+    steps = 0 if arguments.memory_only or arguments.h100_memory else arguments.steps
     row = {"attention": "sparse", "parameters": sparse.parameters, **sparse.measure(steps)}
     if steps and (statistics := device.memory_stats()):
         row["peak_gib"] = statistics["peak_bytes_in_use"] / GIB
@@ -186,16 +188,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.95")  # JAX takes 75% by default.
     if (count := arguments.devices) == 1:
-        run(arguments)
+        if arguments.h100_memory:
+            raise SystemExit("--h100-memory is for several --devices")
+        run(arguments, jax.devices()[0])
         return
     if arguments.dense:
         raise SystemExit("--dense is for one device")
     with contextlib.suppress(RuntimeError):  # JAX has started, and its devices are fixed.
         jax.config.update("jax_num_cpu_devices", count)
-    if jax.device_count() < count:
-        raise SystemExit(f"--devices is {count}, and there are {jax.device_count()}")
-    with jax.set_mesh(jax.make_mesh((count,), ("sequence",), devices=jax.devices()[:count])):
-        run(arguments)
+    devices = absent_gpus.h100s(1, count) if arguments.h100_memory else jax.devices()
+    if len(devices) < count:
+        raise SystemExit(f"--devices is {count}, and there are {len(devices)}")
+    with jax.set_mesh(jax.make_mesh((count,), ("sequence",), devices=devices[:count])):
+        run(arguments, devices[0])
 
 
 if __name__ == "__main__":
