@@ -32,7 +32,7 @@ class Sharded(NamedTuple):
     operation: str = "sparse"
     # "gradient of shard_map", "shard_map of gradient", or plain jit on an "auto" or "explicit" mesh
     form: str = "gradient of shard_map"
-    blocks: int = 12  # In a row. Zigzag's two runs share a launch only if they are whole blocks.
+    blocks: int = 12  # In a row. Where a zigzag run is not whole blocks, it carries a halo.
 
     @property
     def sequence_axes(self):
