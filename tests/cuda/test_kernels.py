@@ -124,7 +124,9 @@ def test_a_ring_compiles(compile_within_limits, architecture, configuration):
         shards = (array.reshape(2, 1, -1, *array.shape[2:]) for array in operands)
         return jax.vmap(sparse, axis_name="sequence")(*shards)
 
-    assert compile_within_limits(architecture, configuration, ring) >= RING_KERNELS
+    kernels = compile_within_limits(architecture, configuration, ring)
+    assert kernels >= RING_KERNELS
+    assert ("sum_teachers" in kernels) == (configuration.kv_heads > configuration.index_heads)
 
 
 @pytest.mark.slow

@@ -1,6 +1,9 @@
 """The decoder's losses and gradients, on one device and on meshes."""
 
+import importlib.util
 import json
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -12,6 +15,7 @@ import whole_model
 from jax_msa import ContextParallel, models
 from jax_msa.models import chunks
 from tests.models.checkpoints import LLAMA, SELECTION, TOKENS, arrays, logits
+from tests.support import ROOT
 from tests.support.layer_cases import assert_close
 
 SEGMENT_IDS = np.array([[0] * 32, [0] * 11 + [1] * 21])
@@ -127,6 +131,15 @@ def test_qwen3_8b_at_128k_fits_eight_devices_of_80_gb(capsys):
     whole_model.main(["qwen3-8b", "--length=128K", "--devices=8", "--memory-only"])
     row = json.loads(capsys.readouterr().out)
     assert 8.19e9 < row["parameters"] < 8.4e9
+    assert row["state_gib"] < row["compiled_gib"] < 0.75 * 80e9 / 2**30
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not importlib.util.find_spec("jax_plugins"), reason="needs JAX's CUDA plugin")
+def test_qwen3_8b_at_128k_fits_eight_h100s_on_the_kernels():
+    command = [sys.executable, ROOT / "benchmarks/whole_model.py", "qwen3-8b", "--length=128K"]
+    row = json.loads(subprocess.check_output([*command, "--devices=8", "--h100-memory"]))
+    assert "H100" in row["device"]
     assert row["state_gib"] < row["compiled_gib"] < 0.75 * 80e9 / 2**30
 
 

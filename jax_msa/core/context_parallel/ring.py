@@ -127,7 +127,7 @@ class Ring:
         # By the second bound, the backward pass of few shards never holds every key's gradient.
         budget = min(STEP_BYTES_PER_QUERY_BYTE * _bytes(query), count * _bytes(key, types.value))
         if budget < 2 * _bytes(types.key, types.value, types.index_key, with_gradients=True):
-            return 1  # Keys already fill most of a shard's memory.
+            return 1  # Two shards do not fit in the backward pass, so no pass takes more than one.
         visited = (getattr(types, name) for name in task.keys)
         most = min(budget // _bytes(*visited, with_gradients=task.has_gradients), count)
         return max(group for group in range(1, most + 1) if count % group == 0)
