@@ -1,9 +1,6 @@
 """The decoder's losses and gradients, on one device and on meshes."""
 
-import importlib.util
 import json
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -15,7 +12,7 @@ import whole_model
 from jax_msa import ContextParallel, models
 from jax_msa.models import chunks
 from tests.models.checkpoints import LLAMA, SELECTION, TOKENS, arrays, logits
-from tests.support import ROOT
+from tests.support.benchmarks import row_for_absent_gpus
 from tests.support.layer_cases import assert_close
 
 SEGMENT_IDS = np.array([[0] * 32, [0] * 11 + [1] * 21])
@@ -135,10 +132,9 @@ def test_qwen3_8b_at_128k_fits_eight_devices_of_80_gb(capsys):
 
 
 @pytest.mark.long
-@pytest.mark.skipif(not importlib.util.find_spec("jax_plugins"), reason="needs JAX's CUDA plugin")
 def test_qwen3_8b_at_128k_fits_eight_h100s_on_the_kernels():
-    command = [sys.executable, ROOT / "benchmarks/whole_model.py", "qwen3-8b", "--length=128K"]
-    row = json.loads(subprocess.check_output([*command, "--devices=8", "--h100-memory"]))
+    arguments = "qwen3-8b", "--length=128K", "--devices=8", "--h100-memory"
+    row = row_for_absent_gpus("whole_model.py", *arguments)
     assert "H100" in row["device"]
     assert row["state_gib"] < row["compiled_gib"] < 0.75 * 80e9 / 2**30
 

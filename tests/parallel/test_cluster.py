@@ -1,10 +1,5 @@
 """A cluster's step, as benchmarks/cluster.py lowers, compiles and models it."""
 
-import importlib.util
-import json
-import subprocess
-import sys
-
 import jax
 import numpy as np
 import pytest
@@ -12,7 +7,7 @@ import pytest
 import cluster
 from jax_msa.cli.programs import compiled
 from jax_msa.cli.shapes import SHAPES, Shape
-from tests.support import ROOT
+from tests.support.benchmarks import row_for_absent_gpus
 from tests.support.programs import equations
 
 TINY = Shape(4, 2, 2, head_size=16, index_size=16, block_size=4, top_k_blocks=4)
@@ -36,10 +31,8 @@ def test_sixteen_million_tokens_on_128_devices_take_16_steps_and_move_the_docume
 
 
 @pytest.mark.long
-@pytest.mark.skipif(not importlib.util.find_spec("jax_plugins"), reason="needs JAX's CUDA plugin")
 def test_sixteen_million_tokens_on_128_h100s_fit_in_80_gb():
-    command = [sys.executable, ROOT / "benchmarks/cluster.py", "memory", "--length=16M"]
-    row = json.loads(subprocess.check_output([*command, "--nodes=16"]))
+    row = row_for_absent_gpus("cluster.py", "memory", "--length=16M", "--nodes=16")
     assert 8 < row["arrays_gib"] < row["arrays_gib"] + row["workspace_gib"] < 80e9 / 2**30
 
 
