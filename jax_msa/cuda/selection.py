@@ -85,8 +85,8 @@ def _tile(count: int, block_size: int, size: int, itemsize: int) -> tuple[int, i
         rows, width = [(256, 128), (128, 128), (128, 64)][crowding]
     elif itemsize == 1:  # `mma.sync` needs registers for the keys too, and more to widen FP8.
         rows, width = 128, 16 if size > 128 and crowding else 32
-    else:
-        rows, width = 128, [128, 64, 32][crowding]
+    else:  # With short lists a consumer holds two bands of queries, which share each read of keys.
+        rows, width = [(256, 64), (128, 64), (128, 32)][crowding]
     return rows, min(width, block_size)
 
 

@@ -24,6 +24,9 @@ class Matrix(Protocol):
     def start(self, left: Left, right: SmemTile, into: Registers | None = None) -> Registers:
         """Begins a product, or adds one to `into`. The result is unreadable until `finish`."""
 
+    def start_each(self, lefts: Sequence[Left], right: SmemTile) -> list[Registers]:
+        """Begins a product for each left operand. `mma.sync` reads `right` once for them all."""
+
     def finish(self, *results: Registers, pending: int = 0) -> None:
         """Waits for all products but the last `pending`, so that `results` can be read."""
 
@@ -74,6 +77,9 @@ class Wgmma:
             into.assign(asm(text, inputs=inputs, updated=list(into)))
         return into
 
+    def start_each(self, lefts: Sequence[Left], right: SmemTile) -> list[Registers]:
+        return [self.start(left, right) for left in lefts]
+
     def finish(self, *results: Registers, pending: int = 0) -> None:
         asm(f"wgmma.wait_group.sync.aligned {pending};")
         for result in results:  # Keeps the compiler from moving reads above the wait.
@@ -101,21 +107,32 @@ class MmaSync:
     """Stops ptxas from interleaving a product with the code around it, which takes registers."""
 
     def start(self, left: Left, right: SmemTile, into: Registers | None = None) -> Registers:
+        return self._multiply([left], right, None if into is None else [into])[0]
+
+    def start_each(self, lefts: Sequence[Left], right: SmemTile) -> list[Registers]:
+        return self._multiply(lefts, right, None)
+
+    def finish(self, *results: Registers, pending: int = 0) -> None:
+        """The instruction is synchronous."""
+
+    def _multiply(
+        self, lefts: Sequence[Left], right: SmemTile, into: list[Registers] | None
+    ) -> list[Registers]:
         columns, steps = _extents(right)
         if self.fenced:
             scheduling_fence([])
         if into is None:
-            into = Registers(Float32, columns // 2, 0.0)
-        sums, loader = list(into), fragments.Loader()
+            into = [Registers(Float32, columns // 2, 0.0) for _ in lefts]
+        all_sums, loader = [list(result) for result in into], fragments.Loader()
         text = (
             f"mma.sync.aligned.m16n8k{_depth(self.dtype)}.row.col.f32.{self.dtype}.{self.dtype}.f32"
             f" {vector(0, 4)}, {vector(4, 4)}, {vector(8, 2)}, {vector(0, 4)};"
         )
         for step in range(steps):
-            if isinstance(left, SmemTile):
-                a = loader.step(left, step)
-            else:
-                a = list(left[4 * step : 4 * step + 4])
+            left_words = [
+                loader.step(left, step) if isinstance(left, SmemTile) else left[4 * step :][:4]
+                for left in lefts
+            ]
             for column in range(0, columns, 16):
                 if right.transposed:
                     b = loader.ldmatrix(right.T, column, step, by_rows=True)
@@ -123,11 +140,10 @@ class MmaSync:
                     b = loader.ldmatrix(right.T, 16 * step, column // 16, by_rows=False)
                 for half in range(min(2, (columns - column) // 8)):
                     own = slice(column // 2 + 4 * half, column // 2 + 4 * half + 4)
-                    sums[own] = asm(text, inputs=[*a, *b[2 * half :][:2]], updated=sums[own])
+                    for a, sums in zip(left_words, all_sums, strict=True):
+                        sums[own] = asm(text, inputs=[*a, *b[2 * half :][:2]], updated=sums[own])
         if self.fenced:
             scheduling_fence([])
-        into.assign(sums)
+        for result, sums in zip(into, all_sums, strict=True):
+            result.assign(sums)
         return into
-
-    def finish(self, *results: Registers, pending: int = 0) -> None:
-        """The instruction is synchronous."""

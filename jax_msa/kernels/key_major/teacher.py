@@ -57,7 +57,7 @@ class Teacher(StreamingKernel):
                 resident_window.value = step.window_number
                 resident.assign(fragments.load(first))
             keys: list[Left] = [list(resident), *others]
-            scores = [matrix.start(each, step.rows[0].T) for each in keys]
+            scores = matrix.start_each(keys, step.rows[0].T)
             matrix.finish(*scores)
             with when(step.masked):
                 for band in bands:

@@ -124,7 +124,9 @@ class RegisterScorer(Scorer):
     def begin(self, consumer: Int32, queries: list[list[Int32]]) -> None:
         super().begin(consumer, queries)
         self._queries = queries
-        self._turns = Turns(consumer) if self._kernel.consumers == 2 else None
+        # `mma.sync` waits for its own loads, so there both consumers multiply at once.
+        alternate = self._kernel.consumers == 2 and self._kernel.instruction == "wgmma"
+        self._turns = Turns(consumer) if alternate else None
 
     def end(self) -> None:
         if self._turns:
@@ -135,17 +137,21 @@ class RegisterScorer(Scorer):
     ) -> Iterator[tuple[int, int, Registers]]:
         kernel, block = self._kernel, self._stage(use)
         self._filled[use].wait()
-        for band, queries in enumerate(self._queries):
+        # `mma.sync` is bound by reading keys into registers, so the bands share each read.
+        together = 1 if kernel.instruction == "wgmma" else kernel.bands
+        for first in range(0, kernel.bands, together):
+            queries = self._queries[first : first + together]
             for part in range(kernel.block_size // kernel.width):
                 with self._turns.turn() if self._turns else contextlib.nullcontext():
-                    products = kernel.matrix.start(queries, block.band(part, kernel.width).T)
-                if band == part == 0:
+                    results = kernel.matrix.start_each(queries, block.band(part, kernel.width).T)
+                if first == part == 0:
                     meanwhile()
-                kernel.matrix.finish(products)
-                # Left free to overlap the parts, ptxas would spill.
-                if kernel.width < ROWS or kernel.row_bytes > 256:
-                    products.assign(ptx.scheduling_fence(list(products)))
-                yield band, part * kernel.width, products
+                kernel.matrix.finish(*results)
+                for band, products in enumerate(results, first):
+                    # Left free to overlap the parts, ptxas would spill.
+                    if kernel.width < ROWS or kernel.row_bytes > 256:
+                        products.assign(ptx.scheduling_fence(list(products)))
+                    yield band, part * kernel.width, products
         if kernel.instruction != "wgmma":
             async_proxy_fence()
         self._released[use].arrive()
