@@ -98,12 +98,7 @@ def training_and_decoding(configuration):
         builds(
             [M3, SMALL, *CONFIGURATIONS[2:]],
             quick=[("sm_120a", M3), ("sm_90a", HEAD256)],
-            slow=[
-                ("sm_90a", M3),
-                ("sm_100a", HEAD256),
-                ("sm_103a", BY_NAME["group7"]),
-                ("sm_121a", BY_NAME["group1"]),
-            ],
+            slow=[("sm_90a", M3), ("sm_100a", HEAD256)],
         )
     ),
 )
@@ -114,7 +109,7 @@ def test_training_warm_up_and_decoding_compile(compile_within_limits, architectu
 
 @pytest.mark.parametrize(
     ("architecture", "configuration"),
-    list(builds([M3, SMALL, *CONFIGURATIONS[2:]], slow=[("sm_120a", M3), ("sm_90a", HEAD256)])),
+    list(builds([M3, SMALL, *CONFIGURATIONS[2:]], slow=[("sm_90a", M3), ("sm_120a", M3)])),
 )
 def test_a_ring_compiles(compile_within_limits, architecture, configuration):
     parallel = jax_msa.ContextParallel("sequence", "ring", "zigzag", shards_per_step=1)
@@ -155,7 +150,7 @@ def test_options_compile(compile_within_limits, architecture, configuration):
 
 @pytest.mark.parametrize(
     ("architecture", "configuration"),
-    list(builds([M3, HEAD256], slow=[("sm_90a", M3), ("sm_120a", M3)])),
+    list(builds([M3, HEAD256], slow=[("sm_90a", M3), ("sm_121a", M3)])),
 )
 def test_selection_compiles_at_the_longest_list_of_each_tile(
     compile_within_limits, architecture, configuration

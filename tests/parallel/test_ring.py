@@ -56,7 +56,7 @@ def ring(axis_name="sequence", layout="zigzag", **options):
         pytest.param(
             ring(("b", "a"), "contiguous", shards_per_step=2),
             {"a": 3, "b": 2},
-            marks=pytest.mark.slow,
+            marks=pytest.mark.long,
         ),
     ],
     ids=["pairs", "gather_axis", "single_shards", "groups_across_axes"],
@@ -66,8 +66,8 @@ def test_groups_give_the_one_device_result(parallel, sizes):
     assert_same(jit(step(function))(PACKED), expected())
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("packed", [False, cases.kernel_variant(True)])
+@pytest.mark.kernel_variant
+@pytest.mark.parametrize("packed", [False, True])
 def test_groups_on_a_vmap_axis(implementation, packed):
     configuration = GROUP4 if implementation == "cuda" else ALIGNED
     length = 16 * configuration.block_size

@@ -8,7 +8,7 @@ import pytest
 from tests.support import cases, judge, reference, sampled
 from tests.support.configurations import Configuration
 
-pytestmark = pytest.mark.slow  # only the `long` tests rely on this judge
+pytestmark = pytest.mark.long  # only other `long` tests rely on this judge
 
 NARROW = Configuration("narrow", jnp.bfloat16, 32, 16, 64, 8, 2, 4, 1, 3)
 TOKENS, LENGTHS, WINDOWS = 1100, [300, 1, 799], [0, 250, 600, 972]

@@ -107,7 +107,9 @@ def test_compile_only_covers_what_the_command_runs(monkeypatch, arguments, opera
 
 @pytest.mark.slow
 @needs_compiler
-@pytest.mark.parametrize("command", [["check", "--compile-only"], ["compile"]])
+@pytest.mark.parametrize(
+    "command", [["check", "--compile-only"], pytest.param(["compile"], marks=pytest.mark.long)]
+)
 def test_check_and_compile_reach_every_kernel(monkeypatch, command):
     from jax_msa.kernels.compiler import KERNELS
 
