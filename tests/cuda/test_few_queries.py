@@ -14,6 +14,7 @@ from tests.support.configurations import BY_NAME, CONFIGURATIONS, GROUP4, GROUP1
 
 pytestmark = pytest.mark.kernel_variant
 
+NOT_DECODED = ("loss", *judge.GRADIENTS)
 FP8 = jnp.float8_e4m3fn
 FP8_ROUNDING = 2.0**-10  # Hopper's tensor cores keep about 14 bits of a sum of FP8 products.
 
@@ -42,7 +43,7 @@ def draw(configuration, tokens):
 
 
 def check(case, implementation):
-    judge.check(case, jax.device_get(decode(case, implementation)))
+    judge.check(case, jax.device_get(decode(case, implementation)), without=NOT_DECODED)
 
 
 def in_whole_numbers(case):
@@ -103,7 +104,7 @@ def test_given_blocks_and_rows_with_no_key(implementation):
     blocks[1], blocks[3, 2] = -1, -1
     case = cases.as_block_sparse(case, blocks)
     results = jax.jit(programs.forward("block_sparse", implementation))(case)
-    judge.check(case, jax.device_get(results))
+    judge.check(case, jax.device_get(results), without=judge.GRADIENTS)
 
 
 def test_the_loss_and_gradients(implementation):
@@ -135,7 +136,7 @@ def test_index_keys_cached_in_fp8(configuration, tokens, implementation):
     results = jax.device_get(decode(case, implementation, FP8))
     blocks, rounded = results.pop("blocks"), case.replace(index_query=case.index_query.astype(FP8))
     judge.report(judge.case_selection_faults(rounded, blocks, FP8_ROUNDING))
-    judge.check(case.replace(block_indices=blocks), results)
+    judge.check(case.replace(block_indices=blocks), results, without=NOT_DECODED)
 
 
 @pytest.mark.parametrize(

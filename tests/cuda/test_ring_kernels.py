@@ -51,7 +51,7 @@ def ring_step(operation, layout, group, step, selects, **options):
 def check(case, operation="sparse", layout="zigzag", group=1, step=programs.step, **options):
     selects, options = case.block_indices is None, {"implementation": "cuda"} | options
     results = jax.device_get(ring_step(operation, layout, group, step, selects, **options)(case))
-    judge.check(case, results)
+    judge.check(case, results, without=["loss"] if step is programs.gradient_step else [])
     return results
 
 

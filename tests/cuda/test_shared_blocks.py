@@ -157,5 +157,6 @@ def test_results_repeat_bitwise(deterministic, implementation):
     )
     judge.check(case, first)
     for results in others:
-        repeatable = results if deterministic else {x: results[x] for x in ("out", "loss")}
-        judge.check_identical(repeatable, first)
+        varying = () if deterministic else judge.GRADIENTS
+        repeatable = {name: x for name, x in results.items() if name not in varying}
+        judge.check_identical(repeatable, first, without=varying)

@@ -35,9 +35,7 @@ def draw_beyond_budget(configuration):
 @both_modes
 def test_training_step(operation, configuration, implementation):
     case = cases.draw(configuration, 1, 768)
-    results = cases.run(operation, case, implementation)
-    assert set(results) >= {"out", "loss", *MAIN_GRADIENTS, *INDEX_GRADIENTS}
-    judge.check(case, results)
+    judge.check(case, cases.run(operation, case, implementation))
 
 
 @both_groups
@@ -71,9 +69,7 @@ def test_xla_serves_shapes_and_scales_that_kernels_do_not(operation, configurati
 @both_modes
 def test_sinks_and_scales(operation, implementation):
     case = with_sinks(cases.draw_window(GROUP4)).replace(scale=0.15, index_scale=0.05)
-    results = cases.run(operation, case, implementation)
-    assert "d_sinks" in results
-    judge.check(case, results)
+    judge.check(case, cases.run(operation, case, implementation))
 
 
 @pytest.mark.parametrize(
@@ -95,7 +91,8 @@ def test_block_sparse_attention_returns_the_output_alone_by_default(implementati
     case = cases.draw(GROUP4, 1, 40, 300)
     case = case.replace(block_indices=cases.random_indices(case))
     attend = functools.partial(jax_msa.block_sparse_attention, implementation=implementation)
-    judge.check(case, {"out": jax.jit(attend)(*case.operands[:3], case.block_indices)})
+    out = jax.jit(attend)(*case.operands[:3], case.block_indices)
+    judge.check(case, {"out": out}, without=("loss", *judge.GRADIENTS))
 
 
 @both_groups
@@ -158,7 +155,8 @@ def test_every_form_of_one_offset(operation, implementation):
 
     results = forms(case, np.int32(611), np.array([611, 611], np.int32))
     expected = judge.references(case, reference.select(case) if operation == "sparse" else None)
-    judge.report([line for x in results for line in judge.faults(x, *expected, GROUP4.dtype)])
+    for each in results:
+        judge.report(judge.faults(each, *expected, GROUP4.dtype, without=judge.GRADIENTS))
 
 
 @both_modes
@@ -187,14 +185,17 @@ def test_a_new_packing_does_not_trace_again(implementation):
     for lengths in ([300], [10] * 30, [129, 171]):
         case = case.replace(segment_ids=cases.documents(lengths))
         results = attend(case)
-    judge.check(case.replace(block_indices=reference.select(case)), results)
+    judge.check(
+        case.replace(block_indices=reference.select(case)), results, without=judge.GRADIENTS
+    )
     assert len(traces) == 1
 
 
 def test_operations_run_outside_jit(implementation):
     case = cases.draw(GROUP4, 1, 20, 700)
     results = cases.forward("sparse", case, implementation)
-    judge.check(case, results | {"blocks": np.asarray(cases.select(case, implementation))})
+    results["blocks"] = np.asarray(cases.select(case, implementation))
+    judge.check(case, results, without=judge.GRADIENTS)
 
 
 @both_groups
@@ -254,7 +255,7 @@ def test_fp8_changes_nothing_but_the_selection(implementation):
 
     results, blocks = jax.device_get(step(case))
     assert (blocks != reference.select(case)).any()
-    judge.check(case.replace(block_indices=blocks), results)
+    judge.check(case.replace(block_indices=blocks), results, without=judge.GRADIENTS)
 
 
 @pytest.mark.parametrize("operation", ["sparse", "warmup"])

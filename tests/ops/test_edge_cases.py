@@ -72,12 +72,13 @@ def test_equal_scores_select_the_lowest_blocks_under_every_transformation(implem
     @jax.jit
     def variants(case):
         steps = [cases.differentiate(x, case) for x in (attend, jax.checkpoint(attend))]
-        return cases.select(case, implementation), [attend(case), *steps]
+        return cases.select(case, implementation), attend(case), steps
 
-    blocks, results = jax.device_get(variants(case))
+    blocks, forward, steps = jax.device_get(variants(case))
     assert (blocks == [0, 1, 2, 7]).all()
     expected = judge.references(case, blocks)
-    judge.report([line for x in results for line in judge.faults(x, *expected, GROUP4.dtype)])
+    judge.report(judge.faults(forward, *expected, GROUP4.dtype, without=judge.GRADIENTS))
+    judge.report([line for x in steps for line in judge.faults(x, *expected, GROUP4.dtype)])
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
@@ -90,8 +91,9 @@ def test_scores_that_are_not_finite_give_valid_ids(poison, implementation):
     results = cases.run("sparse", case, implementation)
     blocks = results.pop("blocks")
     judge.report(judge.invalid_selection_faults(GROUP4, blocks, reference.own_blocks(case)))
-    main = {name: x for name, x in results.items() if name != "loss" and "index" not in name}
-    judge.check(cases.draw_window(GROUP4).replace(block_indices=blocks), main)
+    poisoned = ("loss", "d_index_query", "d_index_key")
+    main = {name: x for name, x in results.items() if name not in poisoned}
+    judge.check(cases.draw_window(GROUP4).replace(block_indices=blocks), main, without=poisoned)
 
 
 @pytest.mark.parametrize("operation", ["sparse", "block_sparse"])
@@ -218,7 +220,7 @@ def test_ids_of_other_integer_types(dtype, implementation):
     case = case.replace(block_indices=blocks, segment_ids=case.segment_ids.astype(dtype))
     with jax.enable_x64(dtype == np.int64):
         results = jax.jit(lambda case: cases.forward("sparse", case, implementation))(case)
-    judge.check(case, results)
+    judge.check(case, results, without=judge.GRADIENTS)
 
 
 def test_numpy_arrays_as_arguments(implementation):
@@ -231,7 +233,8 @@ def test_numpy_arrays_as_arguments(implementation):
         segment_ids=cases.documents([20, 280]).astype(np.int64) << 32,
         block_indices=blocks,
     )
-    judge.check(case, jax.jit(lambda: cases.forward("sparse", case, implementation))())
+    results = jax.jit(lambda: cases.forward("sparse", case, implementation))()
+    judge.check(case, results, without=judge.GRADIENTS)
 
 
 def test_a_thread_for_each_device(implementation):
@@ -250,6 +253,8 @@ def test_a_thread_for_each_device(implementation):
     with ThreadPoolExecutor(len(problems)) as pool:
         outcomes = list(pool.map(work, range(len(problems))))
     for case, (first, *others) in zip(problems, outcomes, strict=True):
-        judge.check(case.replace(block_indices=reference.select(case)), first)
+        judge.check(
+            case.replace(block_indices=reference.select(case)), first, without=judge.GRADIENTS
+        )
         for other in others:
             judge.check_identical(other, first)

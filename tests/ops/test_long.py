@@ -170,6 +170,7 @@ def test_soak_of_1000_steps():
     assert device_late <= device_early
     assert host_late - host_early < 16 * MIB
     last = cases.run("sparse", first, "cuda")
-    judge.check_identical({name: last[name] for name in ("out", "loss", "blocks")}, expected)
+    forward = {name: last[name] for name in ("out", "loss", "blocks")}
+    judge.check_identical(forward, expected, without=judge.GRADIENTS)
     expected = {name: x.astype(np.float32) for name, x in expected.items()}
     judge.report(judge.faults(last, expected, None, GROUP4.dtype))

@@ -140,8 +140,8 @@ def underflow_faults(loss_scale, compute):
         {name: x * unit for name, x in each.items()}
         for each in judge.references(case, results.get("blocks"))
     )
-    gradients = {f"d_{name}": results[f"d_{name}"] for name in cases.OPERANDS}
-    return judge.faults(gradients, exact, rough, jnp.float16, unit)
+    gradients = {name: results[name] for name in judge.GRADIENTS}
+    return judge.faults(gradients, exact, rough, jnp.float16, unit, without=("out", "loss"))
 
 
 @pytest.mark.parametrize("operation", ["sparse", kernel_variant("warmup")])

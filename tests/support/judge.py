@@ -11,6 +11,7 @@ import numpy as np
 from tests.support import reference
 
 RUN = 128
+GRADIENTS = ("d_query", "d_key", "d_value", "d_index_query", "d_index_key")
 FLOAT32_NOISE = 64 * float(np.finfo(np.float32).eps)
 
 
@@ -59,18 +60,27 @@ def fault(name, actual, expected, rough, dtype, unit):
     )
 
 
-def faults(actual, expected, rough, dtype, unit=1.0):
-    """A line for each wrong array of `actual`. All three map names to `[B, tokens, ...]` arrays.
+def unmatched(actual, expected, without=()):
+    """A line for each name that only one side has, but for those that `actual` may be `without`."""
+    missing = [name for name in expected if name not in actual and name not in without]
+    extra = [name for name in actual if name not in expected]
+    return [f"{name} is missing" for name in missing] + [f"{name} is extra" for name in extra]
+
+
+def faults(actual, expected, rough, dtype, unit=1.0, *, without=()):
+    """A line for each wrong, missing or extra array. All three map names to `[B, tokens, ...]`.
 
     `rough` is the reference in the precision `dtype`; without one, its error is taken to be one
-    step of `dtype` at the largest value. `unit` is the size of the cotangents.
+    step of `dtype` at the largest value. `unit` is the size of the cotangents. `without` names the
+    results that the caller did not compute. A selection is left to `selection_faults`.
     """
+    actual, expected = ({n: x[n] for n in x if n != "blocks"} for x in (actual, expected))
     found = (
         fault(name, np.asarray(x), expected[name], rough and rough[name], dtype, unit)
         for name, x in actual.items()
-        if name != "blocks"
+        if name in expected
     )
-    return [line for line in found if line]
+    return unmatched(actual, expected, without) + [line for line in found if line]
 
 
 def invalid_selection_faults(configuration, blocks, own):
@@ -134,10 +144,16 @@ def case_selection_faults(case, blocks, rounding=FLOAT32_NOISE):
 
 
 def references(case, blocks):
-    """The exact and the rough results of `case` on the selection `blocks`."""
+    """The exact and the rough results of `case` on the selection `blocks`.
+
+    The second result is the LSE for a case of `cases.as_block_sparse`, and else the loss.
+    """
     dtype = case.query.dtype
-    exact = np.float64 if dtype == np.float32 else np.float32
-    return reference.attend(case, blocks, exact), reference.attend(case, blocks, dtype)
+    absent = ["lse" if case.d_lse is None else "loss"] + ["d_sinks"] * (case.sinks is None)
+    return tuple(
+        {name: x for name, x in reference.attend(case, blocks, each).items() if name not in absent}
+        for each in (np.float64 if dtype == np.float32 else np.float32, dtype)
+    )
 
 
 def report(lines):
@@ -146,20 +162,20 @@ def report(lines):
         raise AssertionError("\n".join(["wrong results:", *lines]))
 
 
-def check(case, results):
-    """Judge all that `cases.run` returned, with the selection fixed to the one that it used."""
+def check(case, results, *, without=()):
+    """Judge all that `cases.run` returns, with the selection fixed to the one that it used."""
     __tracebackhide__ = True
     blocks = results.get("blocks", case.block_indices)
     lines = case_selection_faults(case, blocks) if "blocks" in results else []
-    report(lines + faults(results, *references(case, blocks), case.query.dtype))
+    report(lines + faults(results, *references(case, blocks), case.query.dtype, without=without))
 
 
-def check_identical(actual, expected):
-    """Every array of `actual` equals its namesake exactly, and holds no NaN."""
+def check_identical(actual, expected, *, without=()):
+    """Both have the same names, and each array equals its namesake exactly and holds no NaN."""
     __tracebackhide__ = True
-    lines = []
-    for name, x in actual.items():
-        x, y = (np.asarray(z).astype(np.float64) for z in (x, expected[name]))
+    lines = unmatched(actual, expected, without)
+    for name in filter(expected.__contains__, actual):
+        x, y = (np.asarray(each[name]).astype(np.float64) for each in (actual, expected))
         if x.shape != y.shape:
             lines.append(f"{name}: shape {x.shape}, expected {y.shape}")
         elif (wrong := x != y).any():

@@ -89,6 +89,16 @@ def test_judge_names_every_wrong_array(judged):
     assert d_value.startswith("d_value[0, 7")
 
 
+def test_judge_refuses_a_missing_or_extra_result(judged):
+    _, _, exact, rough = judged
+    partial = {name: x for name, x in rough.items() if name != "d_key"}
+    assert judge.faults(partial, exact, rough, jnp.bfloat16) == ["d_key is missing"]
+    assert judge.faults(partial, exact, rough, jnp.bfloat16, without=["d_key"]) == []
+    assert judge.faults(rough, partial, partial, jnp.bfloat16) == ["d_key is extra"]
+    with pytest.raises(AssertionError, match="d_key is missing"):
+        judge.check_identical(partial, rough)
+
+
 @pytest.mark.parametrize(
     ("row", "complaint"),
     [
