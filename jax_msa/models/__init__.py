@@ -1,12 +1,13 @@
 """Whole Llama- and Qwen-family decoders with sparse attention. They need the `models` extra."""
 
+from jax_msa.models.batch import Batch
 from jax_msa.models.decoder import Decoder
 from jax_msa.models.files import CheckpointError, locate
 from jax_msa.models.generation import generate
 from jax_msa.models.loading import from_config, from_pretrained, is_converted
 from jax_msa.models.saving import save_pretrained
 from jax_msa.models.tokenizer import Tokenizer
-from jax_msa.models.training import Batch, make_optimizer, train_step
+from jax_msa.models.training import make_optimizer, train_step
 
 __all__ = [
     "Batch",

@@ -1,29 +1,16 @@
 """An optimiser and a compiled training step for the decoder."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 from flax import nnx
 
 from jax_msa.core.remat import save_context
 from jax_msa.layers import is_index_parameter
+from jax_msa.models.batch import Batch, weighted_mean
 from jax_msa.models.decoder import Decoder, Policy
 from jax_msa.parallel import ContextParallel
-
-
-class Batch(NamedTuple):
-    """Packed documents. Every field is `[B, T]`."""
-
-    tokens: Any
-    targets: Any  # the token after each token
-    segment_ids: Any
-    mask: Any  # false where the losses do not count, as where the target begins another document
-
-    def mean(self, values: jax.Array) -> jax.Array:
-        """The mean of `values`, `[B, T]`, over the tokens that count."""
-        return jnp.where(self.mask, values, 0).sum() / jnp.maximum(self.mask.sum(), 1)
 
 
 def make_optimizer(
@@ -77,11 +64,11 @@ def train_step(
             frozen=frozen,
             loss_samples=loss_samples,
         )
-        losses = {"index_loss": sample.mean(where=batch.mask)}
+        losses = {"index_loss": weighted_mean(sample.loss, batch.index_weights * sample.sampled)}
         if not frozen:
             losses["loss"] = batch.mean(loss)
         # The index loss reaches only the index branches, so it needs no weight.
-        return batch.mean(index_loss) + losses.get("loss", 0), losses
+        return weighted_mean(index_loss, batch.index_weights) + losses.get("loss", 0), losses
 
     trained = nnx.DiffState(0, optimizer.wrt)
     gradients, losses = nnx.grad(objective, argnums=trained, has_aux=True)(model)
