@@ -17,7 +17,6 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +25,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 import absent_gpus
-from jax_msa import ContextParallel
+from jax_msa import ContextParallel, core
 from jax_msa.cli import machine, measure, shapes
 from jax_msa.cli.inputs import Arrays
 from jax_msa.cli.programs import Program
@@ -65,10 +64,17 @@ class ClusterStep(Program):
 class OneShard(ClusterStep):
     """One GPU's part of the step, where `length` is that of a shard."""
 
-    def trace(self) -> jax.stages.Traced:
+    def _forward(self, operands: Arrays, given: Arrays) -> Arrays:
+        names = "top_k_blocks", "block_size", "local_blocks", "init_blocks"
+        selection = {name: getattr(self.shape, name) for name in names}
+        implementation: Any = self.implementation
+        options = core.Options(**selection, implementation=implementation)
         shards = Alone(self.parallel, self.sizes, AXES, manual=True)
-        with mock.patch.object(Shards, "of", return_value=shards):
-            return Program.trace(self)
+        result = core.attend(core.Operands(**operands), options, shards=shards)
+        return {name: getattr(result, name) for name in self.results}
+
+    def trace(self) -> jax.stages.Traced:
+        return Program.trace(self)
 
 
 class Alone(Shards):

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_msa.checks import check_flag
 from jax_msa.core import Operands, Options, Result, attend, select
-from jax_msa.core.options import Implementation, check_flag
+from jax_msa.core.options import BLOCK_SIZE, TOP_K_BLOCKS, Implementation
 from jax_msa.parallel import ContextParallel
 
 if TYPE_CHECKING:
@@ -34,8 +35,8 @@ def sparse_attention(
     index_query: ArrayLike,
     index_key: ArrayLike,
     *,
-    top_k_blocks: int = 16,
-    block_size: int = 128,
+    top_k_blocks: int = TOP_K_BLOCKS,
+    block_size: int = BLOCK_SIZE,
     local_blocks: int = 1,
     init_blocks: int = 0,
     scale: float | None = None,
@@ -153,8 +154,8 @@ def select_blocks(
     index_query: ArrayLike,
     index_key: ArrayLike,
     *,
-    top_k_blocks: int = 16,
-    block_size: int = 128,
+    top_k_blocks: int = TOP_K_BLOCKS,
+    block_size: int = BLOCK_SIZE,
     local_blocks: int = 1,
     init_blocks: int = 0,
     segment_ids: ArrayLike | None = None,
@@ -195,7 +196,7 @@ def block_sparse_attention(
     value: ArrayLike,
     block_indices: ArrayLike,
     *,
-    block_size: int = 128,
+    block_size: int = BLOCK_SIZE,
     scale: float | None = None,
     segment_ids: ArrayLike | None = None,
     query_offset: ArrayLike | None = None,

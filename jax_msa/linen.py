@@ -16,7 +16,7 @@ from jax_msa import layers
 from jax_msa.layers import cache as caches
 from jax_msa.layers import computation
 from jax_msa.layers.cache import StackedCache
-from jax_msa.layers.checks import check_input
+from jax_msa.layers.inputs import check_input
 from jax_msa.layers.options import (
     IndexerOptions,
     LayerOptions,

@@ -1,21 +1,29 @@
-"""Types for fresh arrays under `jax.shard_map`, which tracks the mesh axes a value varies over.
+"""Mesh axes, and types for fresh arrays under `jax.shard_map`, which tracks what they vary over.
 
-Outside `shard_map`, and with `check_vma=False`, nothing varies and these change nothing.
+Outside `shard_map`, and with `check_vma=False`, nothing varies and the types are plain.
 """
 
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 Tree = TypeVar("Tree")
+Axes = tuple[Any, ...]
 
 
-def as_axes(names: Hashable) -> tuple[Any, ...]:
+def as_axes(names: Hashable) -> Axes:
     """An axis name, or an entry of a `PartitionSpec`, as a tuple of names."""
     return () if names is None else names if isinstance(names, tuple) else (names,)
+
+
+def mesh_of(tree: Any) -> AbstractMesh:
+    """The mesh in use, or else the one that the arrays were placed on."""
+    current = jax.sharding.get_abstract_mesh()
+    meshes = current, *(jax.typeof(array).sharding.mesh for array in jax.tree.leaves(tree))
+    return next((mesh for mesh in meshes if not mesh.empty), current)
 
 
 def varying_axes(*trees: Any) -> frozenset[Hashable]:

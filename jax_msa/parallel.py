@@ -1,7 +1,6 @@
 """Context parallelism: one sequence split over the devices of a mesh axis."""
 
 import dataclasses
-import numbers
 from collections.abc import Hashable, Sequence
 from typing import Literal
 
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jax_msa.checks import check_size
 from jax_msa.manual_axes import as_axes
 
 __all__ = ["ContextParallel", "unzigzag", "zigzag"]
@@ -58,7 +58,7 @@ class ContextParallel:
         if len(given) == 2:
             raise ValueError("gather_axis and shards_per_step both set a step's size; pass one.")
         if self.shards_per_step is not None:
-            _check_count("shards_per_step", self.shards_per_step)
+            check_size("shards_per_step", self.shards_per_step)
         gathered = as_axes(self.gather_axis)
         if self.gather_axis is not None and names[-len(gathered) :] != gathered:
             raise ValueError(
@@ -82,15 +82,8 @@ def unzigzag(x: ArrayLike, shards: int, axis: int = 1) -> jax.Array:
     return _reorder(x, sorted(range(len(order)), key=order.__getitem__), axis)
 
 
-def _check_count(name: str, count: int) -> None:
-    if not isinstance(count, numbers.Integral) or isinstance(count, bool):
-        raise TypeError(f"{name} is {count!r}; it must be a static Python int.")
-    if count < 1:
-        raise ValueError(f"{name} is {count}; it must be at least 1.")
-
-
 def _zigzag_order(shards: int) -> list[int]:
-    _check_count("shards", shards)
+    check_size("shards", shards)
     return [piece for shard in range(shards) for piece in (shard, 2 * shards - 1 - shard)]
 
 

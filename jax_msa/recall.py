@@ -1,7 +1,6 @@
 """How closely the index branch's selection follows the main attention, on sampled queries."""
 
 import functools
-import numbers
 from typing import NamedTuple
 
 import jax
@@ -10,7 +9,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_msa import core
+from jax_msa.checks import check_size
 from jax_msa.core.operands import INDEX, MAIN, check
+from jax_msa.core.options import BLOCK_SIZE, TOP_K_BLOCKS
 from jax_msa.core.promotion import usual_promotion
 from jax_msa.core.sharding.explicit_mesh import with_replicated_results
 
@@ -33,8 +34,8 @@ def measure_recall(
     index_query: jax.Array,
     index_key: jax.Array,
     *,
-    top_k_blocks: int = 16,
-    block_size: int = 128,
+    top_k_blocks: int = TOP_K_BLOCKS,
+    block_size: int = BLOCK_SIZE,
     local_blocks: int = 1,
     init_blocks: int = 0,
     scale: float | None = None,
@@ -62,11 +63,10 @@ def measure_recall(
     given = jax.lax.stop_gradient(check(given, MAIN + INDEX))
     if (keys := given.key.shape[1]) != (length := given.query.shape[1]):
         raise ValueError(f"query must have key's {keys} tokens, but got {length}")
-    if isinstance(samples, bool) or not isinstance(samples, numbers.Integral) or samples < 1:
-        raise ValueError(f"samples must be a positive int, but got {samples!r}")
+    samples = check_size("samples", samples)
     if length <= options.top_k_blocks * options.block_size:
         return Recall(*jnp.ones(3, jnp.float32))
-    return _compiled(options, int(samples), given)
+    return _compiled(options, samples, given)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -13,15 +13,14 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jax_msa.core.by_product import prefer_by_product
-from jax_msa.core.mapping import mapped_together
+from jax_msa.core.forwarding import mapped_together, prefer_by_product
 from jax_msa.core.promotion import usual_promotion
 from jax_msa.core.remat import CONTEXT
 from jax_msa.primitives import LossCotangent, OutputCotangent, Primitives, Visibility
 
 
-class Settings(NamedTuple):
-    """What is static."""
+class Static(NamedTuple):
+    """What the `custom_vjp` does not trace."""
 
     primitives: Primitives
     block_size: int
@@ -75,14 +74,14 @@ class Residuals(NamedTuple):
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def attention(
-    settings: Settings, inputs: Inputs, blocks: jax.Array | None, visibility: Visibility
+    static: Static, inputs: Inputs, blocks: jax.Array | None, visibility: Visibility
 ) -> Outputs:
     """Attention over `blocks`, or over all visible keys if that is None."""
-    return _evaluate(settings, inputs, blocks, visibility, with_index_lse=False)[0]
+    return _evaluate(static, inputs, blocks, visibility, with_index_lse=False)[0]
 
 
 def divergence(
-    settings: Settings,
+    static: Static,
     inputs: Inputs,
     lse: jax.Array,
     blocks: jax.Array | None,
@@ -91,7 +90,7 @@ def divergence(
     """Each index head's KL divergence and LSE, `[B, T, Hi]`: values alone, with no gradient."""
     assert inputs.index_query is not None
     assert inputs.index_key is not None
-    cross, mass, index_lse = settings.primitives.loss_terms(
+    cross, mass, index_lse = static.primitives.loss_terms(
         inputs.query,
         inputs.key,
         lse,
@@ -99,15 +98,15 @@ def divergence(
         inputs.index_key,
         blocks,
         visibility,
-        block_size=settings.block_size,
-        scale=settings.scale,
-        index_scale=settings.index_scale,
+        block_size=static.block_size,
+        scale=static.scale,
+        index_scale=static.index_scale,
     )
     return jnp.where(index_lse == -jnp.inf, 0, cross + mass * index_lse + (1 - mass)), index_lse
 
 
 def _evaluate(
-    settings: Settings,
+    static: Static,
     inputs: Inputs,
     blocks: jax.Array | None,
     visibility: Visibility,
@@ -115,24 +114,24 @@ def _evaluate(
 ) -> tuple[Outputs, jax.Array | None]:
     """The results and, if wanted, the index scores' LSE, which the loss's gradient needs."""
     query, key, value, index_query, index_key = inputs
-    out, lse = settings.primitives.attend(
-        query, key, value, blocks, visibility, block_size=settings.block_size, scale=settings.scale
+    out, lse = static.primitives.attend(
+        query, key, value, blocks, visibility, block_size=static.block_size, scale=static.scale
     )
     if index_query is not None and index_key is not None:
         out, lse, *_ = mapped_together(out, lse, index_query, index_key)
     out, lse = checkpoint_name(out, CONTEXT), checkpoint_name(lse, CONTEXT)
     if index_query is None or index_key is None:
         return Outputs(out, lse, None), None
-    loss, index_lse = divergence(settings, inputs, lse, blocks, visibility)
+    loss, index_lse = divergence(static, inputs, lse, blocks, visibility)
     if not with_index_lse:
         return Outputs(out, lse, checkpoint_name(loss, CONTEXT)), None
-    alone = settings.primitives.index_lse(
+    alone = static.primitives.index_lse(
         index_query,
         index_key,
         blocks,
         visibility,
-        block_size=settings.block_size,
-        index_scale=settings.index_scale,
+        block_size=static.block_size,
+        index_scale=static.index_scale,
     )
     # The loss's own LSE would keep the teacher's pass alive in a step that does not read the loss.
     # In one that does, it saves a pass, and has XLA finish the loss before the gradients, which
@@ -142,10 +141,10 @@ def _evaluate(
 
 
 @usual_promotion()
-def _forward(settings: Settings, *primals: Any) -> tuple[Outputs, Residuals]:
+def _forward(static: Static, *primals: Any) -> tuple[Outputs, Residuals]:
     inputs, blocks, visibility = custom_vjp_primal_tree_values(primals)
     perturbed = [primal is not None and primal.perturbed for primal in primals[0]]
-    outputs, index_lse = _evaluate(settings, inputs, blocks, visibility, any(perturbed[3:]))
+    outputs, index_lse = _evaluate(static, inputs, blocks, visibility, any(perturbed[3:]))
     # The placeholders are arrays that are saved anyway, so they take no memory.
     out = outputs.out if any(perturbed[:3]) else outputs.lse
     index_lse = outputs.out if index_lse is None else index_lse
@@ -153,7 +152,7 @@ def _forward(settings: Settings, *primals: Any) -> tuple[Outputs, Residuals]:
 
 
 @usual_promotion()
-def _backward(settings: Settings, saved: Residuals, cotangents: Any) -> tuple[Any, None, None]:
+def _backward(static: Static, saved: Residuals, cotangents: Any) -> tuple[Any, None, None]:
     d_out, d_lse, d_divergence = (
         None if isinstance(cotangent, SymbolicZero) else cotangent for cotangent in cotangents
     )
@@ -161,7 +160,7 @@ def _backward(settings: Settings, saved: Residuals, cotangents: Any) -> tuple[An
     loss = _loss_cotangent(saved, d_divergence)
     if output is None and loss is None:
         return None, None, None
-    gradients = settings.primitives.gradients(
+    gradients = static.primitives.gradients(
         saved.inputs.query,
         saved.inputs.key,
         saved.lse,
@@ -169,10 +168,10 @@ def _backward(settings: Settings, saved: Residuals, cotangents: Any) -> tuple[An
         loss,
         saved.blocks,
         saved.visibility,
-        block_size=settings.block_size,
-        scale=settings.scale,
-        index_scale=settings.index_scale,
-        deterministic=settings.deterministic,
+        block_size=static.block_size,
+        scale=static.scale,
+        index_scale=static.index_scale,
+        deterministic=static.deterministic,
     )
     narrowed = (
         None if gradient is None or operand is None else gradient.astype(operand.dtype)

@@ -3,17 +3,60 @@
 Short rows are ordered by comparing all pairs, which fuses into a few passes where a sort would not.
 """
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
+from jax_msa.core.operands import Operands
 from jax_msa.core.options import Options
+from jax_msa.core.remat import CONTEXT, SELECTION
 from jax_msa.core.sharding.explicit_mesh import sharded_like
 from jax_msa.primitives import Primitives, Visibility
 
 LONGEST_COMPARED_ROW = 32  # For longer rows, XLA writes the table of comparisons to memory.
+UNSORTED_QUERIES = 16
+"""Sorted rows help many queries find the blocks that they share. Decoding skips the sort."""
 
 
-def choose_blocks(
+def blocks_to_attend(
+    primitives: Primitives,
+    operands: Operands,
+    visibility: Visibility,
+    options: Options,
+    key_count: int,
+) -> tuple[jax.Array, jax.Array]:
+    """The blocks to attend to, and the same in rows as long as the caller asked for.
+
+    The first are no more than the keys can fill, so that a huge `top_k_blocks` costs nothing.
+    """
+    existing = -(-key_count // options.block_size)
+    if operands.block_indices is not None:
+        count = operands.block_indices.shape[-1]
+        blocks = _accept_blocks(operands.block_indices, visibility, options.block_size)
+        blocks = blocks[..., :existing]
+    else:
+        count = options.top_k_blocks
+        if count > existing:  # Every visible block is selected, so none needs a score.
+            options = dataclasses.replace(
+                options, top_k_blocks=existing, local_blocks=existing, init_blocks=0
+            )
+        index_query, index_key = operands.index_query, operands.index_key
+        blocks = _choose_blocks(primitives, index_query, index_key, visibility, options)
+        if blocks.shape[1] <= UNSORTED_QUERIES:
+            blocks = _named_selection(blocks)
+            return blocks, _padded(ascending(blocks), count)
+        blocks = ascending(blocks)
+    blocks = _named_selection(blocks)
+    return blocks, _padded(blocks, count)
+
+
+def _named_selection(blocks: jax.Array) -> jax.Array:
+    return checkpoint_name(checkpoint_name(blocks, SELECTION), CONTEXT)
+
+
+def _choose_blocks(
     primitives: Primitives,
     index_query: jax.Array,
     index_key: jax.Array,
@@ -46,7 +89,7 @@ def choose_blocks(
     return jnp.maximum(jnp.concatenate(parts, axis=-1), -1)
 
 
-def accept_blocks(block_indices: jax.Array, visibility: Visibility, block_size: int) -> jax.Array:
+def _accept_blocks(block_indices: jax.Array, visibility: Visibility, block_size: int) -> jax.Array:
     """A caller's ids in order, without those that are negative, future or repeated."""
     blocks = jnp.where(block_indices <= _own_block(visibility, block_size), block_indices, -1)
     if blocks.shape[-1] > LONGEST_COMPARED_ROW:
@@ -57,7 +100,7 @@ def accept_blocks(block_indices: jax.Array, visibility: Visibility, block_size: 
     return ascending(jnp.where(repeated, -1, blocks))
 
 
-def padded(blocks: jax.Array, count: int) -> jax.Array:
+def _padded(blocks: jax.Array, count: int) -> jax.Array:
     """Rows of ids, lengthened to `count` with -1."""
     widths = [(0, 0)] * 3 + [(0, count - blocks.shape[-1])]
     return jnp.pad(blocks, widths, constant_values=-1) if count > blocks.shape[-1] else blocks

@@ -1,5 +1,6 @@
 """The array arguments and results of a call, and the checks on the arguments."""
 
+import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -44,6 +45,16 @@ class Operands(NamedTuple):
     def leading(self) -> tuple[jax.Array, jax.Array]:
         """The queries and keys of the main branch, or of the index branch if it is alone."""
         return (self.index_query, self.index_key) if self.query is None else (self.query, self.key)
+
+    @property
+    def head_parts(self) -> int:
+        """The most parts into which the heads can be split without cutting through a group."""
+        always_split = self.query, self.index_query
+        may_be_single = self.key, self.index_key, self.block_indices
+        return math.gcd(
+            *(each.shape[2] for each in always_split if each is not None),
+            *(each.shape[2] for each in may_be_single if each is not None and each.shape[2] > 1),
+        )
 
 
 class Result(NamedTuple):

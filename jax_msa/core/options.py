@@ -10,9 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jax_msa.checks import check_flag, check_size
 from jax_msa.parallel import ContextParallel
 
 MAX_LENGTH = 2**24
+TOP_K_BLOCKS, BLOCK_SIZE = 16, 128
+"""The defaults everywhere, which are MiniMax-M3's."""
 
 Implementation = Literal["cuda", "xla"] | None
 
@@ -21,8 +24,8 @@ Implementation = Literal["cuda", "xla"] | None
 class Options:
     """The keywords of `jax_msa.sparse_attention`. `warmup` attends to all visible keys."""
 
-    top_k_blocks: int = 16
-    block_size: int = 128
+    top_k_blocks: int = TOP_K_BLOCKS
+    block_size: int = BLOCK_SIZE
     local_blocks: int = 1
     init_blocks: int = 0
     scale: float | None = None
@@ -36,17 +39,17 @@ class Options:
 
     def __post_init__(self) -> None:
         plain = {
-            "top_k_blocks": _count("top_k_blocks", self.top_k_blocks, least=1),
-            "block_size": _count("block_size", self.block_size, least=1),
-            "local_blocks": _count("local_blocks", self.local_blocks, least=1),
-            "init_blocks": _count("init_blocks", self.init_blocks, least=0),
+            "top_k_blocks": check_size("top_k_blocks", self.top_k_blocks, 1, MAX_LENGTH),
+            "block_size": check_size("block_size", self.block_size, 1, MAX_LENGTH),
+            "local_blocks": check_size("local_blocks", self.local_blocks, 1, MAX_LENGTH),
+            "init_blocks": check_size("init_blocks", self.init_blocks, 0, MAX_LENGTH),
             "scale": _scale("scale", self.scale),
             "index_scale": _scale("index_scale", self.index_scale),
             "selection_dtype": _selection_dtype(self.selection_dtype),
             "deterministic": check_flag("deterministic", self.deterministic),
         }
         if self.loss_samples is not None:
-            plain["loss_samples"] = _count("loss_samples", self.loss_samples, least=1)
+            plain["loss_samples"] = check_size("loss_samples", self.loss_samples, 1, MAX_LENGTH)
         for name, value in plain.items():
             object.__setattr__(self, name, value)
         if self.scored_blocks < 0:
@@ -68,21 +71,6 @@ class Options:
     def scored_blocks(self) -> int:
         """How many blocks are chosen by their scores."""
         return self.top_k_blocks - self.local_blocks - self.init_blocks
-
-
-def check_flag(name: str, value: Any) -> bool:
-    """`value` as a bool, if it is one."""
-    if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} is {value!r}; it must be a static True or False.")
-    return bool(value)
-
-
-def _count(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
-        raise TypeError(f"{name} is {value!r}; it must be a static Python int.")
-    if not least <= int(value) <= MAX_LENGTH:
-        raise ValueError(f"{name} is {value}; it must be at least {least} and at most 2**24.")
-    return int(value)
 
 
 def _scale(name: str, value: Any) -> float | None:

@@ -10,7 +10,6 @@ from jax.typing import ArrayLike
 
 from jax_msa.core import autodiff
 from jax_msa.core.context_parallel.shards import Shards
-from jax_msa.core.documents import whole_length
 from jax_msa.primitives import Visibility
 
 
@@ -34,7 +33,7 @@ class SampledLoss(NamedTuple):
 
 
 def sample_loss(
-    settings: autodiff.Settings,
+    static: autodiff.Static,
     inputs: autodiff.Inputs,
     lse: jax.Array,
     blocks: jax.Array | None,
@@ -44,8 +43,9 @@ def sample_loss(
 ) -> SampledLoss:
     """The loss at `samples` tokens of each row, rounded up so that all runs have as many."""
     all_runs = 1 if shards is None else shards.count * shards.runs
-    run_length = whole_length(inputs.query, shards) // all_runs
-    runs = inputs.query.shape[1] // run_length
+    length = inputs.query.shape[1]
+    run_length = length if shards is None else shards.run_length(length)
+    runs = length // run_length
     tokens = _spread(min(-(-samples // all_runs), run_length), run_length)
 
     def pick(array: jax.Array) -> jax.Array:
@@ -58,7 +58,7 @@ def sample_loss(
     per_query: Any = inputs.query, inputs.index_query, lse, blocks, visibility
     query, index_query, lse, blocks, visibility = jax.tree.map(pick, per_query)
     inputs = inputs._replace(query=query, index_query=index_query)
-    divergence, _ = autodiff.divergence(settings, inputs, lse, blocks, visibility)
+    divergence, _ = autodiff.divergence(static, inputs, lse, blocks, visibility)
     (loss,) = put_back(divergence.mean(axis=2))
     (marks,) = put_back(jnp.ones_like(visibility.position, jnp.float32))
     return SampledLoss(loss, marks > 0)

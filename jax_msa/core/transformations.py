@@ -11,9 +11,9 @@ from jax import lax
 from jax_msa.core.promotion import usual_promotion
 from jax_msa.core.sharding.auto_mesh import on_auto_mesh
 from jax_msa.core.sharding.explicit_mesh import on_explicit_mesh
-from jax_msa.core.sharding.split import Axes, Partitionable
-from jax_msa.core.wrapper import Call, Results, Wrapper
-from jax_msa.manual_axes import varying_like
+from jax_msa.core.sharding.split import Partitionable
+from jax_msa.core.wrapper import Bound, Wrapper
+from jax_msa.manual_axes import Axes, varying_like
 from jax_msa.primitives import Primitives
 
 
@@ -26,15 +26,27 @@ class Transformable(Wrapper):
     head_parts: int  # The most shards into which an auto mesh may split the heads.
     sequence: Axes = ()
 
-    def call(self, name: str, call: Call[Results], arrays: tuple[Any, ...]) -> Results:
+    def call(self, name: str, primitive: Bound, arrays: tuple[Any, ...]) -> Any:
+        on_shard, unsplit = primitive(self.on_shard), primitive(self.unsplit)
+        return transformable(on_shard, unsplit, self.head_parts, self.sequence)(*arrays)
+
+
+def transformable(
+    on_shard: Callable[..., Any], unsplit: Callable[..., Any], head_parts: int, sequence: Axes = ()
+) -> Callable[..., Any]:
+    """The same for one function, whose first array is `[B, T, heads, ...]`."""
+
+    def call(*arrays: Any) -> Any:
         primitive = Partitionable(
-            usual_promotion()(lambda *arrays: call(self.on_shard, *arrays)),
-            usual_promotion()(lambda *arrays: call(self.unsplit, *arrays)),
+            usual_promotion()(on_shard),
+            usual_promotion()(unsplit),
             batch_axes=1,
-            head_unit=jax.tree.leaves(arrays)[0].shape[2] // self.head_parts,
-            sequence=self.sequence,
+            head_unit=jax.tree.leaves(arrays)[0].shape[2] // head_parts,
+            sequence=sequence,
         )
         return _without_derivatives(_mappable(primitive))(*arrays)
+
+    return call
 
 
 def _mappable(primitive: Partitionable) -> Callable[..., Any]:

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_msa.checks import check_size
 from jax_msa.core.options import MAX_LENGTH
-from jax_msa.layers.checks import check_size
 from jax_msa.layers.options import LayerOptions
 from jax_msa.layers.parameters import head_shapes
 

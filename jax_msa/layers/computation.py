@@ -11,7 +11,7 @@ from jax_msa.core.promotion import usual_promotion
 from jax_msa.core.sampled_loss import SampledLoss
 from jax_msa.layers import decoding
 from jax_msa.layers.cache import StackedCache
-from jax_msa.layers.checks import checked_positions
+from jax_msa.layers.inputs import checked_positions
 from jax_msa.layers.options import LayerOptions, Mode, check_mode, operation_options, selection
 from jax_msa.layers.parameters import INDEX_PARTS
 from jax_msa.layers.projections import Heads, Parts, project, rotary_positions

@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from jax_msa.checks import check_number, check_size
 from jax_msa.layers import rope_scaling
-from jax_msa.layers.checks import check_number, check_size
 from jax_msa.layers.families import COMMON_DEFAULTS, FAMILIES, MINIMAX_M3, Family
 
 Config = Mapping[str, Any]
@@ -71,7 +71,7 @@ class Settings:
             raise ValueError(f"config's {name} must be true or false, but got {value!r}")
         return bool(value)
 
-    def _checked(self, check: Callable[..., None], name: str, least: float) -> Any:
+    def _checked(self, check: Callable[..., object], name: str, least: float) -> Any:
         try:
             check(f"config's {name}", self.values[name], least)
         except TypeError as error:  # The argument has the right type; its contents are wrong.

@@ -10,10 +10,11 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_msa.checks import check_size
 from jax_msa.layers import cache as caches
 from jax_msa.layers import checkpoints, computation
 from jax_msa.layers.cache import StackedCache
-from jax_msa.layers.checks import check_input, check_size
+from jax_msa.layers.inputs import check_input
 from jax_msa.layers.options import (
     IndexerOptions,
     LayerOptions,

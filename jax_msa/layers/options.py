@@ -8,9 +8,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_msa import core
-from jax_msa.core.options import check_flag
+from jax_msa.checks import check_flag, check_number, check_size
+from jax_msa.core.options import BLOCK_SIZE, TOP_K_BLOCKS
 from jax_msa.layers import rope_scaling
-from jax_msa.layers.checks import check_number, check_size
 
 Mode = Literal["sparse", "warmup", "dense"]
 
@@ -85,8 +85,8 @@ class LayerOptions(IndexerOptions):
     head_dim: int = 128
     out_features: int | None = None
     index_branch: bool = True
-    top_k_blocks: int = 16
-    block_size: int = 128
+    top_k_blocks: int = TOP_K_BLOCKS
+    block_size: int = BLOCK_SIZE
     local_blocks: int = 1
     init_blocks: int = 0
     selection_dtype: DTypeLike | None = None

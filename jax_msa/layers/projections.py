@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jax_msa import core
 from jax_msa.core.promotion import usual_promotion
-from jax_msa.layers.checks import checked_positions
+from jax_msa.layers.inputs import checked_positions
 from jax_msa.layers.options import IndexerOptions, LayerOptions
 from jax_msa.layers.parameters import INDEX_PARTS, head_shapes, norm_sizes
 from jax_msa.layers.rotary import rotate

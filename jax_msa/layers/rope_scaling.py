@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_msa.checks import check_number
 from jax_msa.core.options import MAX_LENGTH
-from jax_msa.layers.checks import check_number
 
 Settings = Mapping[str, Any]
 Scaled = tuple[np.ndarray, float]  # the frequencies, and the factor on the rotated channels

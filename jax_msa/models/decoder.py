@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
+from jax_msa.checks import check_size
 from jax_msa.core.remat import save_context
 from jax_msa.core.sampled_loss import SampledLoss
 from jax_msa.layers import SparseAttention, StackedCache
-from jax_msa.layers.checks import check_size
 from jax_msa.models.chunks import map_chunks
 from jax_msa.models.config import Config
 from jax_msa.models.sharding import Parts, TokenLayout, mesh_axes, on_each_device, reshard

@@ -27,7 +27,7 @@ class Ring:
     def __init__(self, layout, group, run_length, shard):
         parallel = ContextParallel("x", "ring", layout)
         shards = Shards(parallel, (SHARDS,), ("x",), manual=True, on_vmap_axis=True)
-        joined, self.visits = JoinedRuns(shards, run_length, BLOCK, BLOCK), SHARDS // group
+        joined, self.visits = JoinedRuns(shards, run_length, BLOCK), SHARDS // group
         self.length = SHARDS * shards.runs * run_length
 
         def on_a_shard():

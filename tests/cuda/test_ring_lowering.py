@@ -9,9 +9,8 @@ from jax.interpreters import partial_eval
 from jax.sharding import AxisType
 
 from jax_msa import ContextParallel
-from jax_msa.accumulation import Route
 from jax_msa.cuda import accumulation
-from jax_msa.primitives import LossCotangent, OutputCotangent, Visibility
+from jax_msa.primitives import LossCotangent, OutputCotangent, Route, Visibility
 from tests.cuda.test_lowering import CASE, hopper, lower, pytestmark  # noqa: F401
 from tests.support import cases, programs
 from tests.support.configurations import BY_NAME
@@ -40,12 +39,13 @@ def test_a_visit_leaves_xla_no_pass_over_the_queries(primitive):
     query, key, value, *index = (jax.ShapeDtypeStruct(each, jnp.bfloat16) for each in shapes)
     lse, by_index_head = array(tokens, configuration.query_heads), array(tokens, 2)
     cotangents = OutputCotangent(value, query, lse), LossCotangent(*index, *[by_index_head] * 2)
-    accumulator, operands = {
-        "attend": (accumulation.Attention(128, 1.0), (query, key, value)),
-        "index_lse": (accumulation.IndexLse(128, 1.0), index),
-        "loss_terms": (accumulation.LossTerms(128, 1.0, 1.0), (query, key, lse, *index)),
-        "gradients": (accumulation.Gradients(128, 1.0, 1.0, False), (query, key, lse, *cotangents)),
+    static, operands = {
+        "attend": ((128, 1.0), (query, key, value)),
+        "index_lse": ((128, 1.0), index),
+        "loss_terms": ((128, 1.0, 1.0), (query, key, lse, *index)),
+        "gradients": ((128, 1.0, 1.0, False), (query, key, lse, *cotangents)),
     }[primitive]
+    accumulator = accumulation.ACCUMULATORS[primitive](*static)
     integers = functools.partial(array, dtype=jnp.int32)
     visibility = Visibility(integers(tokens), integers(tokens))
     route = Route(integers(8), integers(8), visits=8, run_length=keys)

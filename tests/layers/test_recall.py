@@ -72,7 +72,7 @@ def test_memory_is_linear_at_a_million_tokens():
 
 def test_bad_arguments_are_named():
     query, key, index_query, index_key = draw(1, 20)
-    with pytest.raises(ValueError, match="samples must be a positive int"):
+    with pytest.raises(ValueError, match="samples must be at least 1"):
         recall(query, key, index_query, index_key, samples=0)
     with pytest.raises(ValueError, match="query must have key's 20 tokens"):
         recall(query[:, :5], key, index_query[:, :5], index_key)

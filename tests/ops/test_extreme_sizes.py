@@ -64,5 +64,5 @@ def test_zigzag_of_an_empty_batch_and_of_64_bit_ids(reorder):
     assert reorder(np.zeros((0, 8, 3)), 2).shape == (0, 8, 3)
     with pytest.raises(ValueError, match="4294967296, which does not fit"):
         reorder(np.array([[2**32, 2**32, 2**33, 2**33]]), 1)
-    with pytest.raises(TypeError, match=r"shards is 2\.0"):
+    with pytest.raises(TypeError, match=r"shards must be an int, but got 2\.0"):
         reorder(np.zeros((1, 8)), 2.0)

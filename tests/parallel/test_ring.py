@@ -1,19 +1,14 @@
-"""The ring: its groups of shards, its joined runs, and what it holds and sends."""
+"""The ring: its groups of shards, and what it holds and sends."""
 
 import functools
 import re
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from jax.sharding import AbstractMesh, AxisType
 
 from jax_msa import ContextParallel, warmup_attention
-from jax_msa.core.context_parallel.exchange import Task
-from jax_msa.core.context_parallel.joined_runs import JoinedRuns
-from jax_msa.core.context_parallel.shards import Shards
-from jax_msa.primitives import Visibility
 from tests.support import cases
 from tests.support.configurations import GROUP4
 from tests.support.programs import (
@@ -32,7 +27,7 @@ from tests.support.programs import (
     with_selection,
 )
 
-# On 8 zigzag shards a run is two blocks, so that one call serves both of a shard's runs.
+# On 8 zigzag shards a run is two blocks.
 ALIGNED = TINY._replace(block_size=3)
 ROWS = cases.documents([96], [8, 4, 1, 34, 2, 47])
 PACKED = cases.draw(ALIGNED, 2, 96, segment_ids=ROWS)
@@ -79,37 +74,6 @@ def test_groups_on_a_vmap_axis(implementation, packed):
     assert_same(jit(step(function))(case), jit(one_device("sparse", implementation))(case))
 
 
-@pytest.mark.parametrize("group", [1, 2])
-def test_renumbered_blocks_reach_each_selected_key_once(group):
-    """Over random packings, with each key's place in the sequence standing in for the key."""
-    count, size, run, rows = 4, 4, 8, 40
-    tokens, rng = np.arange(2 * count * run, dtype=np.int32), np.random.default_rng(0)
-    lengths = [cases.random_lengths(rng, len(tokens), size) for _ in range(rows)]
-    start = np.int32([np.repeat(np.cumsum([0, *each[:-1]]), each) for each in lengths])
-    ids = np.arange(len(tokens) // size, dtype=np.int32)
-    own_block = ((tokens - start) // size)[..., None]
-    blocks = np.where((ids <= own_block) & (rng.random((*start.shape, len(ids))) < 0.6), ids, -1)
-    visibility = Visibility(start, np.broadcast_to(tokens, start.shape))
-
-    def attended(places, blocks, visibility):
-        """How often each query reads each key of the sequence, `[rows, T, S]`."""
-        start, position = (np.asarray(each)[..., None] for each in visibility)
-        keys, blocks = np.arange(len(places)), np.asarray(blocks)[..., None]
-        chosen = ((blocks == ((keys - start) // size)[:, :, None]) & (blocks >= 0)).sum(axis=2)
-        return (chosen * (keys <= position)) @ (places[:, None] == tokens)
-
-    shards = Shards(ring(), (count,), ("sequence",), manual=True)
-    task = Task(None, None, None, None, {}, blocks[:, :, None], visibility)
-    reads = 0
-    for first in range(0, count, group):
-        members = range(first, first + group)
-        runs = sorted([*members, *(2 * count - 1 - each for each in members)])
-        places = np.concatenate([each * run + np.arange(run + size) for each in runs])
-        moved = JoinedRuns(shards, run, size, size).renumbered(task, jnp.int32(first), group)
-        reads += attended(places, moved.blocks[:, :, 0], moved.visibility)
-    np.testing.assert_array_equal(reads, attended(tokens, blocks, visibility))
-
-
 def test_shards_per_step_must_divide_the_shards():
     function = context_parallel("sparse", make_mesh(sequence=4), ring(shards_per_step=3))
     with pytest.raises(ValueError, match=r"shards_per_step is 3.*number of shards, 4"):
@@ -151,7 +115,7 @@ def count_equations(jaxpr, matches):
     return sum(1 if matches(each) else inside(each) for each in jaxpr.eqns)
 
 
-@pytest.mark.parametrize(("shards", "forward_calls", "backward_calls"), [(8, 1, 4), (32, 2, 8)])
+@pytest.mark.parametrize(("shards", "forward_calls", "backward_calls"), [(8, 1, 8), (32, 4, 16)])
 def test_a_ring_passes_over_its_queries_far_less_often_than_it_has_runs(
     shards, forward_calls, backward_calls
 ):

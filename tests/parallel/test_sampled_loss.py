@@ -87,5 +87,5 @@ def test_the_mean_keeps_the_sampled_tokens_of_a_mask():
 
 @pytest.mark.parametrize(("samples", "error"), [(0, ValueError), (2.0, TypeError)])
 def test_bad_counts(samples, error):
-    with pytest.raises(error, match="loss_samples is"):
+    with pytest.raises(error, match="loss_samples must be"):
         losses(problem(), loss_samples=samples)

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 from jax import lax
 
-from jax_msa.core.context_parallel.exchange import Task
 from jax_msa.core.context_parallel.shards import Shards
+from jax_msa.core.context_parallel.task import Task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +19,7 @@ class GatherKeys:
     def run(self, task: Task) -> tuple[Any, Any]:
         shards = self.shards
         keys = jax.tree.map(lambda array: shards.gather(array, shards.count), task.keys)
-        result, gradients = task.compute(task._replace(keys=keys))
+        result, gradients = task.with_keys(keys).run()
         return result, jax.tree.map(lambda array: shards.scatter(array, shards.count), gradients)
 
 
@@ -31,11 +31,7 @@ class GatherQueries:
 
     def run(self, task: Task) -> tuple[Any, Any]:
         shards, length = self.shards, task.visibility.start.shape[1]
-        queries, blocks, visibility = jax.tree.map(
-            lambda array: shards.gather(array, shards.count),
-            (task.queries, task.blocks, task.visibility),
-        )
-        task = task._replace(queries=queries, blocks=blocks, visibility=visibility)
+        task = task.map_queries(lambda array: shards.gather(array, shards.count))
         results, gradients = task.over_runs(shards.run_starts(shards.index(), 1, task.key_count))
 
         def own_part_from_each_shard(array: jax.Array) -> jax.Array:

@@ -1,9 +1,8 @@
-"""Lets one call of a primitive serve runs of keys that are far apart, as zigzag's are.
+"""The runs of keys in a ring's visit, laid end to end although zigzag's lie far apart.
 
-The runs are laid end to end. An accumulator is told where each lies, and for a primitive the
-queries' blocks and positions are renumbered to match. A block may cross the end of a run: in a
-packed row, or where runs are not whole blocks. Such a block belongs to the run in which it begins,
-and each run carries a *halo*: a copy of the next `block_size` keys of the sequence.
+An accumulator is told where each lies. A block may cross the end of a run: in a packed row, or
+where runs are not whole blocks. Such a block belongs to the run in which it begins, and each run
+carries a *halo*: a copy of the next `block_size` keys of the sequence.
 
     sequence   |  run 0  |  run 1  |  run 2  |  run 3  |
     shard 0    |  run 0  |h|  run 3  |h|           the first halo is the start of run 1
@@ -13,38 +12,29 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jax_msa.accumulation import Route
-from jax_msa.core.context_parallel.exchange import Task
 from jax_msa.core.context_parallel.shards import Shards
 from jax_msa.core.operands import Operands
-from jax_msa.primitives import Visibility
+from jax_msa.primitives import Route
+
+
+def halo_for(shards: Shards, operands: Operands, block_size: int) -> int | None:
+    """The halo with which every block lies whole in one run, or None if there is no such halo."""
+    query, key = operands.leading
+    run_length = shards.run_length(key.shape[1])
+    # Keys after the last query may be NaN, and a halo would put them before keys in use.
+    may_have_tail = operands.query_offset is not None or query.shape[1] != key.shape[1]
+    if run_length < block_size or may_have_tail:
+        return None
+    blocks_cross = operands.segment_ids is not None or run_length % block_size
+    return block_size if blocks_cross else 0
 
 
 @dataclasses.dataclass(frozen=True)
 class JoinedRuns:
     shards: Shards
-    run_length: int  # At least `block_size`.
-    block_size: int
-    halo: int  # 0 where no block can cross a run's end.
-
-    @classmethod
-    def of(cls, shards: Shards, operands: Operands, block_size: int) -> "JoinedRuns | None":
-        """None where each run needs a call of its own."""
-        query, key = operands.leading
-        run_length = shards.whole_length(key.shape[1]) // (shards.count * shards.runs)
-        # Keys after the last query may be NaN, and a halo would put them before keys in use.
-        may_have_tail = operands.query_offset is not None or query.shape[1] != key.shape[1]
-        if run_length < block_size or may_have_tail:
-            return None
-        blocks_cross = operands.segment_ids is not None or run_length % block_size
-        return cls(shards, run_length, block_size, block_size if blocks_cross else 0)
-
-    @property
-    def is_aligned(self) -> bool:
-        """Whether moving a run keeps its blocks aligned, as `renumbered` needs."""
-        return self.run_length % self.block_size == 0
+    run_length: int
+    halo: int
 
     def route(self, group: int, batch: int) -> Route:
         """For a ring whose visit `n` brings the `n`th group of shards before this shard's own."""
@@ -85,35 +75,6 @@ class JoinedRuns:
         late_head = jnp.where(middle, after_early, self.shards.send(after_late, lambda i: i - 1))
         parts = self._with_head(early, early_head), self._with_head(late, late_head)
         return jnp.concatenate(parts, axis=1)
-
-    def renumbered(self, task: Task, first: jax.Array, shards: int) -> Task:
-        """`task` relative to its keys, which are the runs of `shards` shards from `first` on."""
-        assert task.blocks is not None
-        size, stride = self.block_size, self.run_length + self.halo
-        first_runs = first, 2 * self.shards.count - first - shards
-
-        def locate(key: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-            """Whether a key is at hand, where its run or else the next begins, and its offset."""
-            run, offset = lax.div(key, jnp.int32(self.run_length)), key % self.run_length
-            early, late = (run - each for each in first_runs)
-            runs_before = jnp.clip(early, 0, shards) + jnp.clip(late, 0, shards)
-            at_hand = ((early >= 0) & (early < shards)) | ((late >= 0) & (late < shards))
-            return at_hand, runs_before * stride, offset
-
-        # A document now starts with its first block that is at hand.
-        start, position = task.visibility
-        at_hand, base, offset = locate(start)
-        new_start = base + jnp.where(at_hand, offset, offset % size)
-
-        # A query moves with its own block, or else stands at the last key before that block.
-        into_block = (position - start) % size
-        at_hand, base, offset = locate(position - into_block)
-        new_position = base + jnp.where(at_hand, offset + into_block, -1)
-
-        at_hand, base, offset = locate(start[..., None, None] + task.blocks * size)
-        blocks = (base + offset - new_start[..., None, None]) // size
-        blocks = jnp.where(at_hand & (task.blocks >= 0), blocks, -1)
-        return task._replace(blocks=blocks, visibility=Visibility(new_start, new_position))
 
     def _with_head(self, gradient: jax.Array, head: jax.Array) -> jax.Array:
         """A run's gradient without its halo's, and with `head` added to its first keys'."""

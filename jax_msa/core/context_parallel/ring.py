@@ -14,13 +14,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_msa.core.context_parallel import merging
-from jax_msa.core.context_parallel.exchange import Task
 from jax_msa.core.context_parallel.gathering import GatherKeys
-from jax_msa.core.context_parallel.joined_runs import JoinedRuns
+from jax_msa.core.context_parallel.joined_runs import JoinedRuns, halo_for
 from jax_msa.core.context_parallel.shards import Shards
-from jax_msa.core.context_parallel.visits import Accumulating, Merging
+from jax_msa.core.context_parallel.task import Merging, Task
 from jax_msa.core.operands import Operands
 from jax_msa.manual_axes import as_axes, varying_like
+from jax_msa.primitives import Accumulator
 
 STEP_BYTES_PER_QUERY_BYTE = 4
 """A step may visit this many times a shard's queries, so that memory falls with the shard."""
@@ -31,7 +31,7 @@ class _Carry(NamedTuple):
 
     shard: Any  # The keys that this device received for the coming step.
     keys: Any  # Those of the whole group that they came from.
-    result: Any  # The queries' result so far.
+    totals: Any  # The accumulator's.
     summed: Any  # The gradients of the previous step's `shard`, from the groups before this one.
     gradients: Any  # Those of the previous step's `keys`, from this device's queries.
 
@@ -39,7 +39,7 @@ class _Carry(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Ring:
     shards: Shards
-    joined: JoinedRuns | None  # How one call can serve all the visiting runs, if it can.
+    halo: int | None  # What a backend's own accumulator needs; see `halo_for`.
     types: Operands  # The shape and dtype of each of the call's operands.
 
     @classmethod
@@ -50,14 +50,18 @@ class Ring:
                 f"shards_per_step is {group}; it must divide the number of shards, {shards.count}."
             )
         types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), operands)
-        return cls(shards, JoinedRuns.of(shards, operands, block_size), types)
+        return cls(shards, halo_for(shards, operands, block_size), types)
 
     def run(self, task: Task) -> tuple[Any, Any]:
         shards, group = self.shards, self._group(task)
         if (steps := shards.count // group) == 1:
             return GatherKeys(shards).run(task)
-        visits = self._visits(task, group)
-        joined = visits.joined
+        accumulator, joined = self._accumulator(task, group)
+        batch = task.visibility.start.shape[0]
+
+        def visit(totals: Any, keys: Any, step: jax.Array | int) -> tuple[Any, Any]:
+            operands, number = task.with_keys(keys).operands, jnp.full(batch, step, jnp.int32)
+            return accumulator.visit(operands, task.visibility, lists, totals, number)
 
         def gather(shard: Any) -> Any:
             return jax.tree.map(lambda array: shards.gather(array, group), shard)
@@ -80,19 +84,21 @@ class Ring:
         def advance(carry: _Carry, step: jax.Array | int, is_last: bool = False) -> _Carry:
             """No transfer depends on what this step computes, so XLA may overlap the two."""
             # Stops XLA from running steps ahead, and so holding the keys of many.
-            shard, keys, result, summed = lax.optimization_barrier(carry[:4])
-            carry = _Carry(shard, keys, result, summed, carry.gradients)
+            shard, keys, totals, summed = lax.optimization_barrier(carry[:4])
+            carry = _Carry(shard, keys, totals, summed, carry.gradients)
             shard, keys = (None, None) if is_last else pass_keys(carry.shard)
             summed = pass_gradients(carry)
             visiting = carry.keys if group > 1 else carry.shard
-            result, gradients = visits.visit(carry.result, visiting, step)
-            return _Carry(shard, keys, result, *kept(summed, gradients))
+            totals, gradients = visit(carry.totals, visiting, step)
+            return _Carry(shard, keys, totals, *kept(summed, gradients))
 
-        own = task.keys if joined is None else jax.tree.map(joined.with_halos, task.keys)
+        own = jax.tree.map(joined.with_halos, task.keys)
         own_group, (shard, keys) = gather(own), pass_keys(own)
-        result, gradients = visits.visit(None, own_group, 0)
+        operands, route = task.with_keys(own_group).operands, joined.route(group, batch)
+        lists, totals = accumulator.start(operands, task.blocks, task.visibility, route)
+        totals, gradients = visit(totals, own_group, 0)
         zeros = jax.tree.map(lambda a: jnp.zeros_like(a[:, : a.shape[1] // group]), gradients)
-        carry = _Carry(shard, keys, result, *kept(zeros, gradients))
+        carry = _Carry(shard, keys, totals, *kept(zeros, gradients))
         if steps > 2:
             carry, _ = lax.scan(
                 lambda carry, step: (advance(carry, step), None),
@@ -101,17 +107,15 @@ class Ring:
                 unroll=min(group, 2),  # Two buffers of a group's keys take turns, with no copy.
             )
         carry = advance(carry, steps - 1, is_last=True)
-        gradients = pass_gradients(carry)
-        if joined is not None:
-            gradients = jax.tree.map(joined.without_halos, gradients)
-        return visits.finish(carry.result), gradients
+        gradients = jax.tree.map(joined.without_halos, pass_gradients(carry))
+        return accumulator.finish(task.operands, carry.totals), gradients
 
-    def _visits(self, task: Task, group: int) -> Accumulating | Merging:
-        joined = None if task.blocks is None else self.joined
-        if joined is not None and task.accumulator is not None:
-            return Accumulating(task, task.accumulator, joined, group)
-        renumbers = joined is not None and joined.is_aligned and self.shards.runs > 1
-        return Merging(task, self.shards, joined if renumbers else None, group)
+    def _accumulator(self, task: Task, group: int) -> tuple[Accumulator, JoinedRuns]:
+        """The backend's own accumulator if that can serve, and how its keys are laid out."""
+        shards, run_length = self.shards, task.key_count // self.shards.runs
+        if task.accumulator is None or self.halo is None:
+            return Merging(task, shards, group), JoinedRuns(shards, run_length, halo=0)
+        return task.accumulator, JoinedRuns(shards, run_length, self.halo)
 
     def _group(self, task: Task) -> int:
         """The shards that a step visits: the caller's choice, or else as many as memory allows.

@@ -11,8 +11,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
-from jax_msa.core.sharding.split import Axes, mesh_of
-from jax_msa.manual_axes import as_axes
+from jax_msa.manual_axes import Axes, as_axes, mesh_of
 from jax_msa.parallel import ContextParallel, unzigzag, zigzag
 
 
@@ -75,9 +74,13 @@ class Shards:
             )
         return length * self.count if self.manual else length
 
+    def run_length(self, length: int) -> int:
+        """The tokens of a run, given the length of a caller's array."""
+        return self.whole_length(length) // (self.count * self.runs)
+
     def token_numbers(self, length: int) -> jax.Array:
         """The place in the sequence of each token of a caller's array, `[length]` int32."""
-        run_length = self.whole_length(length) // (self.count * self.runs)
+        run_length = self.run_length(length)
         stored = jnp.arange(length, dtype=jnp.int32) + (self.index() * length if self.manual else 0)
         if self.runs == 1:
             return stored

@@ -10,14 +10,8 @@ import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from jax_msa.core.sharding.split import (
-    Axes,
-    Partitionable,
-    Split,
-    in_shard_map,
-    mesh_of,
-    sum_replicated,
-)
+from jax_msa.core.sharding.split import MeshSplit, Partitionable, in_shard_map, sum_replicated
+from jax_msa.manual_axes import Axes, mesh_of
 
 
 def on_auto_mesh(primitive: Partitionable) -> Callable[..., Any]:
@@ -37,7 +31,7 @@ def on_auto_mesh(primitive: Partitionable) -> Callable[..., Any]:
         leaves, structure = jax.tree.flatten(arrays)
         parts = leaves[0].shape[batch_axes + 1] // primitive.head_unit
         if mesh.manual_axes:
-            split = Split((free,) * batch_axes, free, sequence)
+            split = MeshSplit((free,) * batch_axes, free, sequence)
             split = split.limited(mesh, leaves[0].shape, parts)
             return in_shard_map(primitive, arrays, mesh, split, free)
         results, result_structure = jax.tree.flatten(jax.eval_shape(primitive.unsplit, *arrays))
@@ -72,13 +66,13 @@ def _partition(
     """One device's function, and the shardings that XLA must give its results and operands."""
     query = operands[0]
     if mesh.empty:  # JAX passes none if nothing in the program is placed on it
-        mesh, split = Mesh(list(query.sharding.device_set), "devices"), Split((), ())
+        mesh, split = Mesh(list(query.sharding.device_set), "devices"), MeshSplit((), ())
     else:
         dimensions = range(primitive.batch_axes + 2)
         *batch, sequence, heads = (_placed_axes(mesh, query, each) for each in dimensions)
         if sequence and not primitive.sequence:
             _warn_of_sharded_sequence(sequence)
-        split = Split(tuple(batch), heads, primitive.sequence).limited(mesh, query.shape, parts)
+        split = MeshSplit(tuple(batch), heads, primitive.sequence).limited(mesh, query.shape, parts)
 
     def on_shard(*shards: jax.Array) -> Any:
         # This is traced while compiling, outside any `auto_axes` that the call was made in.

@@ -7,15 +7,8 @@ import jax
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jax_msa.core.operands import Operands
-from jax_msa.core.sharding.split import (
-    Axes,
-    Partitionable,
-    Split,
-    head_parts,
-    in_shard_map,
-    mesh_of,
-)
-from jax_msa.manual_axes import as_axes
+from jax_msa.core.sharding.split import MeshSplit, Partitionable, in_shard_map
+from jax_msa.manual_axes import Axes, as_axes, mesh_of
 
 
 def align(operands: Operands, sequence: Axes) -> Operands:
@@ -30,7 +23,7 @@ def align(operands: Operands, sequence: Axes) -> Operands:
         _refuse_sharded_sequence(mesh, operands)
     query = operands.leading[0]
     split = _typed_split(query)._replace(sequence=_explicit(mesh, sequence))
-    split = split.limited(mesh, query.shape, head_parts(operands))
+    split = split.limited(mesh, query.shape, operands.head_parts)
     shardings = split.shardings(mesh, operands)
     if operands.sinks is not None:
         shardings = shardings._replace(sinks=NamedSharding(mesh, jax.P(split.heads or None)))
@@ -58,7 +51,7 @@ def on_explicit_mesh(primitive: Partitionable) -> Callable[..., Any]:
         # After `vmap`, only the operands that it mapped have its mesh axes.
         batch = (max((_typed_axes(a, axis) for a in leaves), key=len) for axis in range(batch_axes))
         heads = _typed_axes(leaves[0], batch_axes + 1)
-        split = Split(tuple(batch), heads, _explicit(mesh, primitive.sequence))
+        split = MeshSplit(tuple(batch), heads, _explicit(mesh, primitive.sequence))
         with jax.sharding.use_abstract_mesh(mesh):  # so that fresh arrays' types have it too
             if not split.axes:
                 return primitive.on_shard(*arrays)
@@ -91,8 +84,8 @@ def _explicit(mesh: AbstractMesh, axes: Axes) -> Axes:
     return tuple(axis for axis in axes if axis in mesh.explicit_axes)
 
 
-def _typed_split(query: jax.Array) -> Split:
-    return Split((_typed_axes(query, 0),), _typed_axes(query, 2), _typed_axes(query, 1))
+def _typed_split(query: jax.Array) -> MeshSplit:
+    return MeshSplit((_typed_axes(query, 0),), _typed_axes(query, 2), _typed_axes(query, 1))
 
 
 def _typed_axes(array: jax.Array, dimension: int) -> Axes:

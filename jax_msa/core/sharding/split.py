@@ -11,10 +11,7 @@ import jax
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jax_msa.core.operands import Operands
-from jax_msa.manual_axes import result_like, varying_like
-
-Axes = tuple[Any, ...]
+from jax_msa.manual_axes import Axes, result_like, varying_like
 
 
 class Partitionable(NamedTuple):
@@ -27,7 +24,7 @@ class Partitionable(NamedTuple):
     sequence: Axes  # The mesh axes that must split the sequence.
 
 
-class Split(NamedTuple):
+class MeshSplit(NamedTuple):
     """The mesh axes that split each batch axis, the heads and the sequence."""
 
     batch: tuple[Axes, ...]
@@ -50,7 +47,7 @@ class Split(NamedTuple):
         """`spec` on `mesh`, for each array in `tree`."""
         return jax.tree.map(lambda array: NamedSharding(mesh, self.spec(array)), tree)
 
-    def limited(self, mesh: Mesh | AbstractMesh, shape: Sequence[int], parts: int) -> "Split":
+    def limited(self, mesh: Mesh | AbstractMesh, shape: Sequence[int], parts: int) -> "MeshSplit":
         """As many of the leading mesh axes as divide the batch of `shape`, and `parts` of heads."""
 
         def dividing(axes: Axes, size: int) -> Axes:
@@ -61,28 +58,11 @@ class Split(NamedTuple):
         for axes, size in (*zip(self.batch, shape, strict=False), (self.heads, parts)):
             used = sum(taken, self.sequence)
             taken.append(dividing(tuple(axis for axis in axes if axis not in used), size))
-        return Split(tuple(taken[:-1]), taken[-1], self.sequence)
-
-
-def head_parts(operands: Operands) -> int:
-    """The most parts into which the heads can be split without cutting through a group."""
-    always_split = operands.query, operands.index_query
-    may_be_single = operands.key, operands.index_key, operands.block_indices
-    return math.gcd(
-        *(array.shape[2] for array in always_split if array is not None),
-        *(array.shape[2] for array in may_be_single if array is not None and array.shape[2] > 1),
-    )
-
-
-def mesh_of(tree: Any) -> AbstractMesh:
-    """The mesh in use, or else the one that the arrays were placed on."""
-    current = jax.sharding.get_abstract_mesh()
-    meshes = current, *(jax.typeof(array).sharding.mesh for array in jax.tree.leaves(tree))
-    return next((mesh for mesh in meshes if not mesh.empty), current)
+        return MeshSplit(tuple(taken[:-1]), taken[-1], self.sequence)
 
 
 def in_shard_map(
-    primitive: Partitionable, arrays: Any, mesh: AbstractMesh, split: Split, axes: Axes
+    primitive: Partitionable, arrays: Any, mesh: AbstractMesh, split: MeshSplit, axes: Axes
 ) -> Any:
     """The primitive's results. Over those of `axes` that split nothing, the work is repeated."""
     unsharded = jax.tree.map(lambda a: result_like(a.shape, a.dtype, a), arrays)
@@ -100,7 +80,7 @@ def in_shard_map(
     )(*arrays)
 
 
-def sum_replicated(shards: Any, results: Any, split: Split) -> Any:
+def sum_replicated(shards: Any, results: Any, split: MeshSplit) -> Any:
     """A result with one head is the gradient of a key that every head shard read: sum it."""
 
     def finish(shard: jax.Array, whole: Any) -> jax.Array:

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_msa.accumulation import Route
 from jax_msa.cuda import query_major, support
 from jax_msa.cuda.accumulation.buckets import RingBuckets, locate, sort_into_buckets
 from jax_msa.cuda.accumulation.work_list import WAVES, RingWork, by_head, flattened, ring_plan
@@ -20,7 +19,7 @@ from jax_msa.cuda.key_major.plan import Plan
 from jax_msa.cuda.key_major.work_list import Round
 from jax_msa.cuda.runtime.kernel import InPlace, Kernel
 from jax_msa.kernels import abi
-from jax_msa.primitives import Visibility
+from jax_msa.primitives import Route, Visibility
 
 Operands = tuple[jax.Array, jax.Array, jax.Array]
 

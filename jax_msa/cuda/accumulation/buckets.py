@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_msa.accumulation import Route
 from jax_msa.cuda.key_major.work_list import stable_order
 from jax_msa.kernels import abi
+from jax_msa.primitives import Route
 
 
 class RingBuckets(NamedTuple):

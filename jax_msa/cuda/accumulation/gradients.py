@@ -5,7 +5,6 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jax_msa.accumulation import Route
 from jax_msa.cuda.accumulation.work_list import RingWork
 from jax_msa.cuda.gradients import (
     Operands,
@@ -17,7 +16,7 @@ from jax_msa.cuda.gradients import (
     window_size,
 )
 from jax_msa.cuda.key_major.branch import BACKWARD_EDGES
-from jax_msa.primitives import Visibility
+from jax_msa.primitives import Route, Visibility
 
 Lists = tuple[RingWork, RowScalars]
 

@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from jax_msa import primitives
-from jax_msa.accumulation import Route
 from jax_msa.cuda import index_loss
 from jax_msa.cuda.accumulation.work_list import RingWork
 from jax_msa.cuda.key_major.branch import BACKWARD_EDGES, FORWARD_EDGES, LOG2_E, Branch, scaled_lse
 from jax_msa.cuda.key_major.work_list import Round
-from jax_msa.primitives import Visibility
+from jax_msa.primitives import Route, Visibility
 
 Operands = tuple[jax.Array, ...]
 

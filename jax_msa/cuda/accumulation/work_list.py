@@ -7,14 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_msa.accumulation import Route
 from jax_msa.cuda import support
 from jax_msa.cuda.accumulation.buckets import RingBuckets, count_below, locate, sort_into_buckets
 from jax_msa.cuda.key_major import work_list
 from jax_msa.cuda.key_major.plan import Plan, check_count, pad
 from jax_msa.cuda.key_major.work_list import CELL, Round, Rounds
 from jax_msa.kernels import abi
-from jax_msa.primitives import Visibility
+from jax_msa.primitives import Route, Visibility
 
 WAVES = 4
 """A launch's thread blocks for each multiprocessor: enough to even out spans of unequal work."""

@@ -1,25 +1,7 @@
-"""Checks on the layers' options and arguments. Each error names the value that is wrong."""
-
-import math
-import numbers
-from typing import Any
+"""Checks on the arrays that the layers are called with."""
 
 import jax
 import jax.numpy as jnp
-
-
-def check_size(name: str, size: Any, least: int = 1) -> None:
-    if isinstance(size, bool) or not isinstance(size, numbers.Integral):
-        raise TypeError(f"{name} must be an int, but got {size!r}")
-    if size < least:
-        raise ValueError(f"{name} must be at least {least}, but got {size}")
-
-
-def check_number(name: str, number: Any, least: float) -> None:
-    if isinstance(number, bool) or not hasattr(number, "__float__"):
-        raise TypeError(f"{name} must be a number, but got {number!r}")
-    if not least <= number < math.inf:
-        raise ValueError(f"{name} must be finite and at least {least}, but got {number}")
 
 
 def check_input(x: jax.Array, in_features: int | None) -> None:
