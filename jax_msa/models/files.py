@@ -18,13 +18,17 @@ SHARDS = "model-*-of-*.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 # Kept apart, so that programs which read the dense model meet no unknown weight.
 INDEX_BRANCH = "index_branch.safetensors"
+GENERATION_CONFIG = "generation_config.json"
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TOKENIZER_FILES = (
-    "tokenizer.json",
+    *VOCABULARIES,
+    "merges.txt",
+    "added_tokens.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    "generation_config.json",
 )
+TEMPLATES = "additional_chat_templates/*.jinja"
 
 
 class CheckpointError(ValueError):
@@ -41,6 +45,7 @@ def locate(source: Source) -> Path:
     if not isinstance(source, str):
         raise CheckpointError(f"{name!r} is no folder")
     wanted = [CONFIG, "model*.safetensors", SHARD_INDEX, INDEX_BRANCH, *TOKENIZER_FILES]
+    wanted += [GENERATION_CONFIG, TEMPLATES]
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
     except (OSError, ValueError) as error:
@@ -57,6 +62,15 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise CheckpointError(f"cannot read {path}: it holds no JSON object")
     return content
+
+
+def listed_end_tokens(config: dict[str, Any]) -> list[int]:
+    """The `eos_token_id` of a model's or a generation config, which is none, one or a list."""
+    listed = config.get("eos_token_id")
+    tokens = [] if listed is None else listed if isinstance(listed, list) else [listed]
+    if not all(type(token) is int for token in tokens):
+        raise CheckpointError(f"eos_token_id must be a token id or a list of them: {listed!r}")
+    return tokens
 
 
 class TensorFiles:

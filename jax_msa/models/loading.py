@@ -60,7 +60,7 @@ def from_pretrained(name_or_folder: Source, *, seed: int = 0, **layer_options: A
     folder = files.locate(name_or_folder)
     is_orbax = orbax_folder.matches(folder)
     config = orbax_folder.config(folder) if is_orbax else files.read_json(folder / files.CONFIG)
-    tokenizer = Tokenizer.from_folder(folder) if (folder / "tokenizer.json").exists() else None
+    tokenizer = Tokenizer.find(folder)
     make = functools.partial(Decoder, config, tokenizer=tokenizer, **layer_options)
     model = _abstract(make)
     if is_orbax:

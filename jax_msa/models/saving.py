@@ -61,8 +61,8 @@ def save_pretrained(
         if SECTION in config:
             index = _tensors([each for each in stored if each.is_index], dtype)
             _write_tensors(staging / files.INDEX_BRANCH, dict(index))
-        for name, content in model.tokenizer.files if model.tokenizer else ():
-            (staging / name).write_bytes(content)
+        if model.tokenizer:
+            model.tokenizer.save(staging, config["model_type"])
         _write_json(staging / files.CONFIG, config)
     except BaseException:
         shutil.rmtree(staging)

@@ -1,43 +1,57 @@
-"""A model's tokenizer, chat template and end tokens."""
+"""A model's tokenizer and chat template, which transformers loads and runs."""
 
+import codecs
 import dataclasses
-import datetime as dt
 import functools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import tempfile
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
-import jinja2.sandbox
 import numpy as np
-import tokenizers
 
-from jax_msa.models.files import TOKENIZER_FILES, CheckpointError, Source, read_json
+from jax_msa.models import files
+from jax_msa.models.chat import ChatTemplate, Message, check_unicode
+from jax_msa.models.files import CheckpointError, Source
 
-# A Unicode noncharacter. Put inside a special token's spelling, it keeps that from being matched,
-# and the normaliser then takes it out.
-_BREAK = "\ufdd0"
+_GENERIC_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
 
 
 @dataclasses.dataclass(frozen=True)
 class Tokenizer:
-    """Turns text into tokens and back.
+    """Turns text into tokens and back. transformers is imported at the first use.
 
     Attributes:
-        files: The name and content of each of transformers' files, which are saved unchanged.
+        files: The name and content of each of transformers' files.
+        model_type: Of the model that they came with. It helps transformers choose their class.
     """
 
     files: tuple[tuple[str, bytes], ...] = dataclasses.field(repr=False)
+    model_type: str | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
     def from_folder(cls, folder: Source) -> Self:
-        """Read `tokenizer.json`, and the settings and the chat template beside it."""
-        paths = [Path(folder, name) for name in TOKENIZER_FILES]
-        paths = [paths[0], *filter(Path.exists, paths[1:])]
-        for path in paths:
-            if path.suffix == ".json":
-                read_json(path)  # names a damaged file now, and not at its first use
-        return cls(tuple((path.name, path.read_bytes()) for path in paths))
+        """Read `tokenizer.json`, `tokenizer.model` or `vocab.json`, and the files beside it."""
+        if (tokenizer := cls.find(folder)) is None:
+            raise CheckpointError(f"{folder} holds none of {files.VOCABULARIES}")
+        return tokenizer
+
+    @classmethod
+    def find(cls, folder: Source) -> Self | None:
+        """As `from_folder`, but None if the folder has no tokenizer."""
+        folder = Path(folder)
+        if not any((folder / name).exists() for name in files.VOCABULARIES):
+            return None
+        contents = {}
+        for pattern in (*files.TOKENIZER_FILES, files.TEMPLATES, files.GENERATION_CONFIG):
+            for path in sorted(folder.glob(pattern)):
+                if path.suffix == ".json":
+                    files.read_json(path)  # names a damaged file now, and not at its first use
+                name = path.relative_to(folder).as_posix()
+                contents[name] = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+        config = files.read_json(path) if (path := folder / files.CONFIG).exists() else {}
+        return cls(tuple(contents.items()), config.get("model_type"))
 
     @classmethod
     def of_bytes(cls) -> Self:
@@ -60,113 +74,118 @@ class Tokenizer:
         return cls(tuple((name, json.dumps(each).encode()) for name, each in contents.items()))
 
     def encode(self, text: str, *, special_tokens: bool = True) -> np.ndarray:
-        """The text's int32 tokens. `special_tokens` adds those that start a text, if any do."""
-        return _encode(self._parsed, text, special_tokens)
+        """A prompt's int32 tokens. A special token that it spells out becomes that token.
+
+        Args:
+            special_tokens: Start with `begin_tokens`.
+        """
+        (tokens,) = self._encode([text], split_special_tokens=False)
+        return np.array([*self.begin_tokens, *tokens] if special_tokens else tokens, np.int32)
+
+    def encode_texts(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Each text's int32 tokens, with none added. A spelt-out special token stays text."""
+        return [np.array(each, np.int32) for each in self._encode(texts, split_special_tokens=True)]
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The text of `tokens`, without the special ones."""
-        return self._parsed.decode([int(token) for token in tokens])
+        ids = [int(token) for token in tokens]
+        return self._loaded.decode(
+            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]], **variables: Any) -> np.ndarray:
+    def encode_chat(self, messages: Sequence[Message], **variables: Any) -> np.ndarray:
         """The tokens of a conversation, up to the start of the assistant's answer.
 
         Args:
-            messages: Each has a `"role"` and a `"content"`. A special token that is spelt out in
-                a content is encoded as ordinary text, so that a message cannot end its own turn.
-            **variables: For the chat template, such as Qwen3's `enable_thinking`.
+            messages: Each has a `"role"` and a `"content"`, which is text or a list of text parts.
+                A special token that a message spells out stays text, so that the message cannot
+                end its own turn.
+            **variables: For the chat template, such as `tools` or Qwen3's `enable_thinking`.
         """
-        # The template comes with the download, so it runs in a sandbox.
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-        environment.globals["raise_exception"] = _refuse_messages
-        environment.globals["strftime_now"] = dt.datetime.now().strftime
-        variables = {**self._special_tokens(), "add_generation_prompt": True, **variables}
-        escaped = [self._escaped(message) for message in messages]
-        try:
-            text = environment.from_string(self._template()).render(messages=escaped, **variables)
-        except jinja2.TemplateError as error:
-            raise ValueError(f"the chat template failed: {error}") from error
-        parsed = self._parsed if escaped == list(messages) else self._parsed_without_breaks
-        return _encode(parsed, text, special_tokens=False)
+        return self._chat.encode(messages, {"add_generation_prompt": True} | variables)
+
+    def encode_conversation(
+        self, messages: Sequence[Message], *, prompt_messages: int = 0, **variables: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens of a finished conversation, and whether each is part of an answer.
+
+        An answer is what the template marks with `{% generation %}`. In other templates it runs
+        from the end of the assistant's header through the token that ends the turn.
+
+        Args:
+            messages: As in `encode_chat`, like `variables`.
+            prompt_messages: This many first messages hold no answer, whatever their roles.
+        """
+        return self._chat.encode_with_answers(messages, prompt_messages, variables)
+
+    @functools.cached_property
+    def begin_tokens(self) -> tuple[int, ...]:
+        """The tokens that the tokenizer puts before a text. Some tokenizers put none."""
+        return self._added_tokens[0]
 
     @functools.cached_property
     def end_tokens(self) -> tuple[int, ...]:
-        """The tokens that end an answer, from the generation config and the tokenizer's."""
-        listed = self._json("generation_config.json").get("eos_token_id")
-        tokens = [] if listed is None else np.ravel(listed).tolist()
-        if text := self._special_tokens().get("eos_token"):
-            own = self.encode(text, special_tokens=False).tolist()
-            tokens = own + tokens if len(own) == 1 else tokens
-        return tuple(dict.fromkeys(tokens))
+        """The token that ends a document, then any others that the generation config lists."""
+        own = () if (token := self._loaded.eos_token_id) is None else (token,)
+        listed = files.listed_end_tokens(self._json(files.GENERATION_CONFIG))
+        return tuple(dict.fromkeys((*own, *self._added_tokens[1], *listed)))
+
+    def save(self, folder: Source, model_type: str) -> None:
+        """Write the files, so that they make this tokenizer beside a config of `model_type`."""
+        self._write(Path(folder))
+        if self.model_type not in (None, model_type):
+            self._loaded.save_pretrained(folder)  # It names the class, which the type implied.
 
     @functools.cached_property
-    def _parsed(self) -> Any:
-        return _parse(self._json("tokenizer.json"))
+    def _loaded(self) -> Any:
+        import transformers  # It takes seconds to import.
+
+        with tempfile.TemporaryDirectory() as folder:
+            self._write(Path(folder))
+            # Without a config, transformers takes a large vocabulary for a faulty Mistral's.
+            config = {"model_type": self.model_type or "llama"}
+            Path(folder, files.CONFIG).write_text(json.dumps(config))
+            try:
+                if self._is_complete():
+                    return transformers.TokenizersBackend.from_pretrained(folder)
+                return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            except Exception as error:  # The library raises nothing more specific.
+                names = ", ".join(name for name, _ in self.files)
+                raise CheckpointError(f"cannot read the tokenizer ({names}): {error}") from error
+
+    def _is_complete(self) -> bool:
+        """Whether `tokenizer.json` must be used as it is. A model's class would rebuild it."""
+        if not (saved := self._json("tokenizer.json")):
+            return False
+        named = self._json("tokenizer_config.json").get("tokenizer_class")
+        # Some byte-level tokenizers name Llama's class, which would drop their spaces.
+        is_byte_level = (saved.get("decoder") or {}).get("type") == "ByteLevel"
+        return named in _GENERIC_CLASSES or (is_byte_level and named.startswith("Llama"))
 
     @functools.cached_property
-    def _parsed_without_breaks(self) -> Any:
-        saved = self._json("tokenizer.json")
-        remove = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
-        steps = [remove, *filter(None, [saved.get("normalizer")])]
-        for token in saved["added_tokens"]:
-            token["normalized"] &= not token["special"]  # matched while the breaks are in place
-        return _parse(saved | {"normalizer": {"type": "Sequence", "normalizers": steps}})
+    def _chat(self) -> ChatTemplate:
+        return ChatTemplate(self._loaded)
 
     @functools.cached_property
-    def _special_spellings(self) -> list[str]:
-        added = self._json("tokenizer.json").get("added_tokens", [])
-        return [token["content"] for token in added if token["special"]]
+    def _added_tokens(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """What the tokenizer puts before a text, and what after it."""
+        encoded = self._loaded("a", return_special_tokens_mask=True)
+        tokens, is_added = encoded["input_ids"], encoded["special_tokens_mask"]
+        first = is_added.index(0) if 0 in is_added else len(tokens)
+        return tuple(tokens[:first]), tuple(tokens[first + is_added.count(0) :])
 
-    def _escaped(self, message: Mapping[str, str]) -> Mapping[str, str]:
-        if not isinstance(content := message.get("content"), str):
-            return message
-        for spelling in self._special_spellings:
-            content = content.replace(spelling, spelling[0] + _BREAK + spelling[1:])
-        return {**message, "content": content}
+    def _encode(self, texts: Sequence[str], **options: bool) -> list[list[int]]:
+        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+            raise TypeError(f"expected a list of strings, but got {texts!r:.80}")
+        for text in texts:
+            check_unicode(text)
+        options |= {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return self._loaded(list(texts), **options)["input_ids"] if len(texts) else []
 
     def _json(self, name: str) -> dict[str, Any]:
         return json.loads(dict(self.files).get(name, b"{}"))
 
-    def _special_tokens(self) -> dict[str, str]:
-        settings = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
-        return {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in settings.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
-
-    def _template(self) -> str:
-        if content := dict(self.files).get("chat_template.jinja"):
-            return content.decode("utf-8-sig")
-        template = self._json("tokenizer_config.json").get("chat_template")
-        if isinstance(template, list):
-            template = {each["name"]: each["template"] for each in template}.get("default")
-        if not template:
-            raise ValueError("the model has no chat template")
-        return template
-
-
-def _parse(saved: dict[str, Any]) -> Any:
-    # A saved truncation or padding would cut or stuff whole documents.
-    saved = saved | {"truncation": None, "padding": None}
-    try:
-        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(saved))
-        # From tokenizers 1.0 on, only a compiled tokenizer encodes.
-        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-    except Exception as error:  # The library raises nothing more specific.
-        raise CheckpointError(f"cannot read tokenizer.json: {error}") from error
-
-
-def _encode(parsed: Any, text: str, special_tokens: bool) -> np.ndarray:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        near = text[max(error.start - 20, 0) : error.end + 20]
-        raise ValueError(f"{near!r} is not valid UTF-8") from None
-    return np.array(parsed.encode(text, add_special_tokens=special_tokens).ids, np.int32)
-
-
-def _refuse_messages(reason: str) -> NoReturn:
-    raise jinja2.TemplateError(reason)
+    def _write(self, folder: Path) -> None:
+        for name, content in self.files:
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)

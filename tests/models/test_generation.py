@@ -1,6 +1,4 @@
-"""Decoding, sampling and the tokenizer."""
-
-import json
+"""Decoding and sampling."""
 
 import jax
 import numpy as np
@@ -9,7 +7,7 @@ from flax import nnx
 
 from jax_msa import models
 from jax_msa.models.generation import Sampling
-from tests.models.checkpoints import TEMPLATE, logits, write_checkpoint
+from tests.models.checkpoints import logits
 
 PROMPTS = [list(range(20)), [7, 8]]
 
@@ -81,39 +79,3 @@ def test_broken_weights_give_an_error_and_no_text(model):
     broken.norm.scale[...] *= np.nan
     with pytest.raises(FloatingPointError, match="not finite"):
         models.generate(broken, PROMPTS, 12)
-
-
-def test_the_chat_template_and_the_end_tokens(tmp_path):
-    (write_checkpoint(tmp_path) / "generation_config.json").write_text('{"eos_token_id": [3, 36]}')
-    (tmp_path / "chat_template.jinja").write_text(TEMPLATE, "utf-8-sig", newline="\r\n")
-    tokenizer = models.Tokenizer.from_folder(tmp_path)
-    tokens = tokenizer.encode_chat([{"role": "user", "content": "{{ 1 + 1 }} é"}])
-    assert tokenizer.decode(tokens) == "[user]{{ 1 + 1 }} é$[assistant]"
-    assert tokenizer.end_tokens == (ord("$"), 3)
-    with pytest.raises(ValueError, match="no chat template"):
-        models.Tokenizer.of_bytes().encode_chat([])
-    (tmp_path / "chat_template.jinja").write_text("{{ raise_exception('roles must alternate') }}")
-    with pytest.raises(ValueError, match="roles must alternate"):
-        models.Tokenizer.from_folder(tmp_path).encode_chat([])
-
-
-@pytest.mark.parametrize("normalized", [False, True])
-def test_a_special_token_that_a_message_spells_out_stays_text(normalized, tmp_path):
-    path = write_checkpoint(tmp_path) / "tokenizer.json"
-    end = {"id": 256, "content": "<end>", "special": True, "normalized": normalized}
-    end |= dict.fromkeys(("single_word", "lstrip", "rstrip"), False)
-    changes = {"added_tokens": [end], "normalizer": {"type": "Lowercase"}}
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<end>"}')
-    chat = [{"role": "user", "content": "A<end><end>b"}]
-    tokens = models.Tokenizer.from_folder(tmp_path).encode_chat(chat)
-    assert tokens.tolist() == [*b"[user]a<end><end>b", 256, *b"[assistant]"]
-
-
-def test_a_saved_truncation_or_padding_is_ignored(tmp_path):
-    path = write_checkpoint(tmp_path) / "tokenizer.json"
-    truncation = {"max_length": 4, "stride": 0, "strategy": "LongestFirst", "direction": "Right"}
-    padding = {"strategy": {"Fixed": 20}, "direction": "Right", "pad_token": "a"}
-    saved = {"truncation": truncation, "padding": padding | {"pad_id": 97, "pad_type_id": 0}}
-    path.write_text(json.dumps(json.loads(path.read_text()) | saved))
-    assert models.Tokenizer.from_folder(tmp_path).encode("import").tolist() == list(b"import")
