@@ -70,11 +70,19 @@ class StackedCache:
     def store(
         self, at: jax.Array, heads: Mapping[str, jax.Array], documents: jax.Array, index: jax.Array
     ) -> Self:
-        """Write tokens at the positions `at`, `[B, T]`. A position past the end is dropped."""
+        """Write tokens at the positions `at`, `[B, T]`. A position past the end is dropped.
+
+        A value that is not finite would reach other documents, through a product with a weight of
+        0. It is stored as zeros and its key as NaN, which only the queries that see it meet.
+        """
+        new = {name: _converted(heads[name], stored.dtype) for name, stored in self.heads.items()}
+        is_finite = jnp.isfinite(new["value"]).all(axis=-1, keepdims=True)
+        for name, otherwise in (("value", 0), ("key", jnp.nan)):
+            new[name] = jnp.where(sharded_as(is_finite, new[name], 3), new[name], otherwise)
         return dataclasses.replace(
             self,
             index=sharded_as(index, self.index),
-            heads={name: _write(stored, at, heads[name]) for name, stored in self.heads.items()},
+            heads={name: _write(stored, at, new[name]) for name, stored in self.heads.items()},
             documents=_write(self.documents, at, documents),
         )
 
@@ -181,12 +189,16 @@ def sharded_as(array: jax.Array, model: jax.Array, axes: int | None = None) -> j
     return jax.reshard(array, NamedSharding(mesh, PartitionSpec(*sharding.spec[:axes])))
 
 
+def _converted(array: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    if dtype == jnp.float8_e4m3fn:  # Saturate as selection does; a cast gives NaN.
+        largest = float(jnp.finfo(dtype).max)
+        array = jnp.clip(array, -largest, largest)
+    return array.astype(dtype)
+
+
 def _write(stored: jax.Array, at: jax.Array, new: jax.Array) -> jax.Array:
-    if stored.dtype == jnp.float8_e4m3fn:  # Saturate as selection does; a cast gives NaN.
-        largest = float(jnp.finfo(stored.dtype).max)
-        new = jnp.clip(new, -largest, largest)
     return jax.vmap(lambda row, at, tokens: row.at[at].set(tokens, mode="drop"))(
-        stored, sharded_as(at, stored, 1), sharded_as(new.astype(stored.dtype), stored)
+        stored, sharded_as(at, stored, 1), sharded_as(new, stored)
     )
 
 

@@ -1,9 +1,13 @@
 """A batch of training text, and the weight of each of its tokens in the two losses."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+
+from jax_msa.layers.cache import sharded_as
+from jax_msa.models.sharding import reshard
 
 IGNORED = -100  # the target of a token that has no language loss, as in PyTorch
 
@@ -28,7 +32,7 @@ class Batch(NamedTuple):
     @property
     def weights(self) -> jax.Array:
         """Each token's weight in the language loss, `[B, T]` float32."""
-        is_ignored = jnp.asarray(self.targets, jnp.int32) == IGNORED
+        is_ignored = reshard(jnp.asarray(self.targets).astype(jnp.int32), jax.P()) == IGNORED
         return jnp.where(is_ignored, 0, _weights("mask", self.mask, is_ignored.shape))
 
     @property
@@ -38,17 +42,37 @@ class Batch(NamedTuple):
 
     def mean(self, values: jax.Array) -> jax.Array:
         """The mean of `values`, `[B, T]`, weighted as the language loss is."""
-        return weighted_mean(values, self.weights)
+        weights = self.weights
+        return weighted_sum(jnp.asarray(values), weights) / divisor(weights.sum())
 
 
-def weighted_mean(values: jax.Array, weights: jax.Array) -> jax.Array:
-    """A value of weight 0 may be anything, and the mean of no values is 0."""
-    return (jnp.where(weights == 0, 0, values) * weights).sum() / total(weights)
+def weighted_sum(values: jax.Array, weights: jax.Array) -> jax.Array:
+    """A value of weight 0 may be anything, NaN included."""
+    counts = sharded_as(weights != 0, values)
+    return (jnp.where(counts, values, 0) * sharded_as(weights, values)).sum()
 
 
-def total(weights: jax.Array) -> jax.Array:
-    """What a weighted sum is divided by."""
-    return jnp.where(weights.any(), weights.sum(), 1)
+def divisor(total_weight: jax.Array) -> jax.Array:
+    """What makes a weighted sum a mean. The mean of nothing is 0."""
+    return jnp.where(total_weight == 0, 1, total_weight)
+
+
+def is_known(tokens: jax.Array, vocabulary: int) -> jax.Array:
+    tokens = tokens.astype(jnp.int32)
+    return (tokens >= 0) & (tokens < vocabulary)
+
+
+@functools.partial(jax.jit, static_argnames="vocabulary")
+def sees_unknown(tokens: Any, segment_ids: Any, vocabulary: int) -> jax.Array:
+    """`[B, T]`: true from each token outside the vocabulary to the end of its document."""
+    tokens, ids = jax.tree.map(lambda each: reshard(each, jax.P()), (tokens, segment_ids))
+    positions = jnp.arange(tokens.shape[1])
+
+    def latest(is_so: jax.Array) -> jax.Array:
+        return jax.lax.cummax(jnp.where(is_so, positions, -1), axis=1)
+
+    start = 0 if ids is None else jnp.maximum(latest(ids != jnp.roll(ids, 1, axis=1)), 0)
+    return latest(~is_known(tokens, vocabulary)) >= start
 
 
 def _weights(name: str, mask: Any, shape: tuple[int, ...]) -> jax.Array:
@@ -59,4 +83,4 @@ def _weights(name: str, mask: Any, shape: tuple[int, ...]) -> jax.Array:
         raise ValueError(
             f"{name} must be {list(shape)}, or one row for all, but got {list(weights.shape)}"
         )
-    return jnp.broadcast_to(weights, shape)
+    return jnp.broadcast_to(reshard(weights, jax.P()), shape)

@@ -1,6 +1,7 @@
 """A decoder in the shape of Llama and Qwen, with sparse attention in every layer."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jax_msa.checks import check_size
 from jax_msa.core.remat import save_context
 from jax_msa.core.sampled_loss import SampledLoss
 from jax_msa.layers import SparseAttention, StackedCache
+from jax_msa.models.batch import IGNORED, is_known, sees_unknown
 from jax_msa.models.chunks import map_chunks
 from jax_msa.models.config import Config
 from jax_msa.models.sharding import Parts, TokenLayout, mesh_axes, on_each_device, reshard
@@ -47,6 +49,8 @@ class Decoder(nnx.Module):
     """A causal language model. Make one with `from_pretrained` or `from_config`.
 
     Under `jax.set_mesh`, each method shards its own work: pass whole arrays, in reading order.
+    From a token outside the vocabulary to the end of its document, results are NaN and send no
+    gradient.
 
     Args:
         config: transformers' `config.json`, as a dict.
@@ -69,6 +73,7 @@ class Decoder(nnx.Module):
     ) -> None:
         self.config, attention = Config.read(config, layer_options)
         self.tokenizer = tokenizer
+        self._untrained_checksum: int | None = None
         sizes = self.config
         # A tied embedding also makes the logits, which should start with a spread of about 1.
         spread = sizes.features**-0.5 if sizes.tied_embedding else 0.5
@@ -85,6 +90,15 @@ class Decoder(nnx.Module):
         if not sizes.tied_embedding:
             self.head = _linear(sizes.features, sizes.vocabulary, attention, rngs)
 
+    @property
+    def index_is_trained(self) -> bool:
+        """False from `mark_index_untrained` until anything changes the index keys' weights."""
+        return bool(self._index_has_changed())
+
+    def mark_index_untrained(self) -> None:
+        """Attend densely in calls that name no `mode`, until the index branch's weights change."""
+        self._untrained_checksum = int(_checksum(nnx.state(self.blocks.attention.index_key)))
+
     def __call__(
         self,
         tokens: ArrayLike,
@@ -98,7 +112,8 @@ class Decoder(nnx.Module):
 
         Args:
             segment_ids: `[B, T]`. A document is a run of equal ids.
-            mode: `"sparse"`, `"warmup"` or `"dense"`; by default the layers' own.
+            mode: `"sparse"`, `"warmup"` or `"dense"`; by default the layers' own. That is
+                `"warmup"` in place of `"sparse"` until `index_is_trained`.
             context_parallel: Splits the sequence over an axis of the mesh that is set.
             remat: What each layer keeps for the backward pass beside its input, as a policy of
                 `jax.checkpoint`.
@@ -107,7 +122,7 @@ class Decoder(nnx.Module):
             Float32 logits, `[B, T, vocabulary]`, and the index loss summed over layers, `[B, T]`.
         """
 
-        def run(parts: Parts, tokens: jax.Array, segment_ids: jax.Array | None) -> Any:
+        def run(mode: str, parts: Parts, tokens: jax.Array, segment_ids: jax.Array | None) -> Any:
             x, index_loss = self._layers(
                 parts,
                 tokens,
@@ -118,7 +133,9 @@ class Decoder(nnx.Module):
             )
             return self._read_out(parts)(x), index_loss
 
-        return self._over_tokens(run, context_parallel, tokens=tokens, segment_ids=segment_ids)
+        return self._over_tokens(
+            run, mode, context_parallel, tokens=tokens, segment_ids=segment_ids
+        )
 
     def losses(
         self,
@@ -135,7 +152,8 @@ class Decoder(nnx.Module):
         """Each token's cross-entropy in nats and its index loss, without holding all logits.
 
         Args:
-            targets: `[B, T]`, the token that follows each token.
+            targets: `[B, T]`, the token that follows each token. The cross-entropy is 0 for a
+                target of -100, and NaN for any other outside the vocabulary.
             frozen: Pass no gradient between layers, which is enough for the index branches.
             loss_samples: Return a `SampledLoss` third: the index loss at about this many tokens of
                 each row, which is much cheaper to log than its whole value.
@@ -143,7 +161,9 @@ class Decoder(nnx.Module):
         The other arguments are those of calling the model. Both losses are `[B, T]` float32.
         """
 
-        def run(parts: Parts, tokens: jax.Array, targets: jax.Array, segment_ids: Any) -> Any:
+        def run(
+            mode: str, parts: Parts, tokens: jax.Array, targets: jax.Array, segment_ids: Any
+        ) -> Any:
             x, *index_losses = self._layers(
                 parts,
                 tokens,
@@ -157,22 +177,22 @@ class Decoder(nnx.Module):
             return self._cross_entropy(parts, x, targets), *index_losses
 
         arrays = {"tokens": tokens, "targets": targets, "segment_ids": segment_ids}
-        return self._over_tokens(run, context_parallel, **arrays)
+        return self._over_tokens(run, mode, context_parallel, **arrays)
 
     def last_logits(self, tokens: ArrayLike, count: int, *, mode: str | None = None) -> jax.Array:
         """The logits of each row's last `count` tokens alone, `[B, count, vocabulary]`."""
         check_size("count", count)
 
-        def run(parts: Parts, tokens: jax.Array) -> jax.Array:
+        def run(mode: str, parts: Parts, tokens: jax.Array) -> jax.Array:
             x, _ = self._layers(parts, tokens, None, mode=mode)
             return self._read_out(parts)(x[:, -count:])
 
-        return self._over_tokens(run, None, tokens=tokens)
+        return self._over_tokens(run, mode, None, tokens=tokens)
 
     def inspect(
         self, tokens: ArrayLike, targets: ArrayLike, segment_ids: ArrayLike, *, samples: int = 32
     ) -> tuple[jax.Array, Recall, jax.Array]:
-        """What sparse attention does on these tokens.
+        """What sparse attention does on these tokens, whether or not the index is trained.
 
         Returns:
             Each token's cross-entropy, `[B, T]`; each layer's recall, `[layers]`, measured on
@@ -192,9 +212,10 @@ class Decoder(nnx.Module):
                 return x, (recall, blocks[0])
 
             x, (recall, blocks) = jax.lax.scan(layer, self._embed(parts, tokens), stacked)
-            return self._cross_entropy(parts, x, targets), recall, blocks
+            is_void = sees_unknown(tokens, segment_ids, self.config.vocabulary)
+            return _voided(self._cross_entropy(parts, x, targets), is_void), recall, blocks
 
-        arrays = _checked(tokens=tokens, targets=targets, segment_ids=segment_ids)
+        arrays = checked_tokens(tokens=tokens, targets=targets, segment_ids=segment_ids)
         layout = TokenLayout()  # Recall is a mean over whole rows, so every device takes them all.
         return on_each_device(run, self, layout, jax.tree.map(layout.split, arrays), *[jax.P()] * 2)
 
@@ -211,12 +232,14 @@ class Decoder(nnx.Module):
     ) -> tuple[jax.Array, StackedCache]:
         """Append the first `lengths[b]` of each row's `tokens`, `[B, T]`, to the cache.
 
+        `lengths` are clipped to `0..T`.
+
         Returns:
             The logits of each row's last token alone, `[B, vocabulary]`, and the new cache. Donate
             the old one to the compiled step, or XLA copies it.
         """
 
-        def run(parts: Parts, tokens: jax.Array, lengths: jax.Array, cache: Any) -> Any:
+        def run(mode: str, parts: Parts, tokens: jax.Array, lengths: jax.Array, cache: Any) -> Any:
             stacked, as_block = parts.stacked_blocks()
 
             def layer(carry: Any, scanned: Any) -> tuple[Any, None]:
@@ -227,27 +250,58 @@ class Decoder(nnx.Module):
                 return (x, cache), None
 
             # As a scanned input, and not in the carry, the cache would be copied for every token.
-            first = self._embed(parts, tokens), cache
+            first = self._embed(parts, tokens, unknown=jnp.nan), cache
             (x, cache), _ = jax.lax.scan(layer, first, (jnp.arange(self.config.layers), stacked))
-            last = jnp.take_along_axis(x, jnp.maximum(lengths - 1, 0)[:, None, None], axis=1)
+            at = jnp.clip(lengths.astype(jnp.int32), 1, tokens.shape[1]) - 1
+            last = jnp.take_along_axis(x, at[:, None, None], axis=1)
             return self._read_out(parts)(last)[:, 0], cache
 
-        (tokens,) = _checked(tokens=tokens)
+        (tokens,) = checked_tokens(tokens=tokens)
         layout = TokenLayout.choose(len(tokens), 1, None)
         rows = layout.row_spec
         arrays = jax.tree.map(
             lambda each: reshard(each, rows), (tokens, jnp.asarray(lengths), cache)
         )
-        return on_each_device(run, self, layout, arrays, rows, rows)
+        return self._in_mode(
+            mode, lambda mode: on_each_device(partial(run, mode), self, layout, arrays, rows, rows)
+        )
+
+    def _index_has_changed(self) -> bool | jax.Array:
+        if self._untrained_checksum is None:
+            return True
+        return _checksum(nnx.state(self.blocks.attention.index_key)) != self._untrained_checksum
+
+    def _in_mode(self, mode: str | None, run: Callable[[str], Any]) -> Any:
+        """`run(mode)`, where no mode means the layers' own, but never an untrained selection."""
+        if mode is not None:
+            return run(mode)
+        if (own := self.blocks.attention.mode) != "sparse":
+            return run(own)
+        # "warmup" answers as "dense" does, and still has the loss that trains the index.
+        if isinstance(is_trained := self._index_has_changed(), jax.core.Tracer):
+            return jax.lax.cond(is_trained, lambda: run("sparse"), lambda: run("warmup"))
+        return run("sparse" if is_trained else "warmup")
 
     def _over_tokens(
-        self, run: Callable[..., Any], context_parallel: ContextParallel | None, **given: Any
+        self,
+        run: Callable[..., Any],
+        mode: str | None,
+        context_parallel: ContextParallel | None,
+        **given: Any,
     ) -> Any:
-        """Call `run(parts, *arrays)`, whose arrays and results all start with `[B, T]`."""
-        arrays = _checked(**given)
-        layout = TokenLayout.choose(len(arrays[0]), arrays[0].shape[1], context_parallel)
-        arrays = jax.tree.map(layout.split, arrays)
-        results = on_each_device(run, self, layout, arrays, layout.spec, layout.spec)
+        """Call `run(mode, parts, *arrays)`, whose arrays and results all start with `[B, T]`."""
+        arrays = checked_tokens(**given)
+        is_void = sees_unknown(arrays[0], given.get("segment_ids"), self.config.vocabulary)
+        layout = TokenLayout.choose(len(is_void), is_void.shape[1], context_parallel)
+        arrays, spec = jax.tree.map(layout.split, (is_void, *arrays)), layout.spec
+
+        def on_device(mode: str, parts: Parts, is_void: jax.Array, *arrays: Any) -> Any:
+            return jax.tree.map(lambda result: _voided(result, is_void), run(mode, parts, *arrays))
+
+        results = self._in_mode(
+            mode,
+            lambda mode: on_each_device(partial(on_device, mode), self, layout, arrays, spec, spec),
+        )
         return jax.tree.map(layout.restore, results)
 
     def _layers(
@@ -267,10 +321,12 @@ class Decoder(nnx.Module):
         samples = [SampledLoss(each.loss.sum(axis=0), each.sampled[0]) for each in samples]
         return x, index_loss.sum(axis=0), *samples
 
-    def _embed(self, parts: Parts, tokens: jax.Array) -> jax.Array:
+    def _embed(self, parts: Parts, tokens: jax.Array, unknown: float = 0) -> jax.Array:
+        """A token outside the vocabulary gets `unknown`. NaN would reach every gradient."""
         # `Embed` would cast before the look-up, and so sum a token's gradients in 16 bits.
         embedding = parts.get("embedding")
-        return jnp.take(embedding.embedding[...], tokens, axis=0).astype(embedding.dtype)
+        x = jnp.take(embedding.embedding[...], tokens, axis=0, mode="clip").astype(embedding.dtype)
+        return jnp.where(is_known(tokens, self.config.vocabulary)[..., None], x, unknown)
 
     def _read_out(self, parts: Parts) -> Callable[[jax.Array], jax.Array]:
         """The function from the last layer's output to float32 logits."""
@@ -287,10 +343,33 @@ class Decoder(nnx.Module):
             is_target = jnp.arange(vocabulary) == targets[..., None]
             return jax.nn.logsumexp(logits, axis=-1) - logits.sum(axis=-1, where=is_target)
 
-        return map_chunks(of_chunk, vocabulary, x, targets)
+        losses = map_chunks(of_chunk, vocabulary, x, targets)
+        otherwise = jnp.where(targets.astype(jnp.int32) == IGNORED, 0, jnp.nan)
+        return jnp.where(is_known(targets, vocabulary), losses, otherwise)
 
 
-def _checked(**given: ArrayLike | None) -> tuple[Any, ...]:
+@jax.jit
+def _checksum(weights: Any) -> jax.Array:
+    """An integer that neither a sharding nor a cast to bfloat16 changes."""
+
+    def of_array(array: jax.Array) -> jax.Array:
+        bits = jax.lax.bitcast_convert_type(array.astype(jnp.bfloat16), jnp.int16)
+        # Scrambled, so that steps up and steps down do not cancel in the sum.
+        scrambled = bits.astype(jnp.int32) * 0x45D9F3B
+        return (scrambled ^ (scrambled >> 15)).sum(dtype=jnp.int32)
+
+    return jax.tree.reduce(jnp.add, jax.tree.map(of_array, weights))
+
+
+def _voided(result: jax.Array, is_void: jax.Array) -> jax.Array:
+    """`result`, `[B, last tokens, ...]`, with NaN where `is_void`, `[B, T]`."""
+    if result.dtype == bool:
+        return result
+    is_void = jnp.expand_dims(is_void[:, -result.shape[1] :], tuple(range(2, result.ndim)))
+    return jnp.where(is_void, jnp.nan, result)
+
+
+def checked_tokens(**given: ArrayLike | None) -> tuple[Any, ...]:
     """The given arrays, which must be integers with the shape `[B, T]` of `tokens`."""
     arrays = {name: None if each is None else jnp.asarray(each) for name, each in given.items()}
     shape = jnp.shape(arrays["tokens"])  # type: ignore[arg-type]

@@ -81,6 +81,7 @@ def from_pretrained(name_or_folder: Source, *, seed: int = 0, **layer_options: A
         stored.parameter.set_value(_read(tensors, stored))
     if not has_index and model.blocks.attention.index_branch:
         _add_index_branch(model, lambda: make(rngs=nnx.Rngs(seed)))
+        model.mark_index_untrained()
     return model
 
 

@@ -46,8 +46,15 @@ def reshard(array: jax.Array, spec: jax.P) -> jax.Array:
     """Give `array` the type that `shard_map` demands on the mesh's explicit axes."""
     if not (explicit := jax.sharding.get_abstract_mesh().explicit_axes):
         return array
-    kept = (tuple(axis for axis in _as_axes(entry) if axis in explicit) or None for entry in spec)
-    return jax.reshard(array, jax.P(*kept))
+    return jax.reshard(array, _only(explicit, spec))
+
+
+def constrain(array: jax.Array, spec: jax.P) -> jax.Array:
+    """Split `array` as `spec` says, on a mesh with axes of either kind."""
+    if not mesh_axes():
+        return array
+    array, auto = reshard(array, spec), jax.sharding.get_abstract_mesh().auto_axes
+    return jax.lax.with_sharding_constraint(array, _only(auto, spec)) if auto else array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,3 +161,7 @@ def on_each_device(
 
 def _as_axes(entry: Any) -> Axes:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def _only(axes: Axes, spec: jax.P) -> jax.P:
+    return jax.P(*(tuple(axis for axis in _as_axes(each) if axis in axes) or None for each in spec))

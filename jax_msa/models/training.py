@@ -1,39 +1,24 @@
-"""An optimiser and a compiled training step for the decoder."""
+"""A compiled training step for the decoder."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import optax
+import jax.numpy as jnp
 from flax import nnx
 
+from jax_msa.checks import check_size
 from jax_msa.core.remat import save_context
 from jax_msa.layers import is_index_parameter
-from jax_msa.models.batch import Batch, weighted_mean
-from jax_msa.models.decoder import Decoder, Policy
+from jax_msa.models.batch import Batch, divisor, sees_unknown, weighted_sum
+from jax_msa.models.decoder import Decoder, Policy, checked_tokens
+from jax_msa.models.sharding import constrain, reshard
 from jax_msa.parallel import ContextParallel
 
 
-def make_optimizer(
-    model: Decoder, rate: float, steps: int, *, index_only: bool = False
-) -> "nnx.Optimizer[Decoder]":
-    """Adam, with a rate that rises for a tenth of the `steps` and then falls to a tenth.
-
-    With `index_only` it trains the index branches, and the rest of the model is frozen.
-    """
-    rise = max(steps // 10, 1)
-    schedule = optax.warmup_cosine_decay_schedule(rate / 10, rate, rise, steps + 1, rate / 10)
-    adam = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule, b2=0.95))
-
-    def labels(parameters: Any) -> Any:
-        return jax.tree.map_with_path(is_index_parameter, parameters)
-
-    # Clipped together, the index branch's gradients would scale those of the rest of the model.
-    apart = optax.partition({True: adam, False: adam}, labels)
-    return nnx.Optimizer(model, apart, wrt=is_index_parameter if index_only else nnx.Param)
-
-
 @nnx.jit(
-    static_argnames=("mode", "context_parallel", "remat", "loss_samples"), donate_argnums=(0, 1)
+    static_argnames=("mode", "context_parallel", "remat", "loss_samples", "microbatches"),
+    donate_argnums=(0, 1),
 )
 def train_step(
     model: Decoder,
@@ -44,33 +29,101 @@ def train_step(
     context_parallel: ContextParallel | None = None,
     remat: Policy = save_context,
     loss_samples: int = 256,
+    microbatches: int = 1,
 ) -> dict[str, jax.Array]:
-    """Update the model and the optimiser in place. The keywords are those of `Decoder.losses`.
+    """Update the model and the optimiser in place.
+
+    Args:
+        mode: By default the layers' own, whether or not the index is trained.
+        microbatches: Accumulate the gradients over this many equal parts of the batch's rows. The
+            step is the same, and holds only one part's activations.
+
+    The other keywords are those of `Decoder.losses`.
 
     Returns:
         The mean `"index_loss"` of about `loss_samples` tokens a row, and the language model's
-        `"loss"` unless the model is frozen. The gradients are those of all tokens.
+        `"loss"` unless the model is frozen. The gradients are those of all tokens. If a loss or a
+        gradient is not finite, or a token that counts has seen an id outside the vocabulary, the
+        step changes nothing and the losses are NaN.
     """
     frozen = optimizer.wrt is is_index_parameter
+    batch, is_valid = _normalized(batch, model.config.vocabulary)
+    graph, trained, others = nnx.split(model, optimizer.wrt, ...)
 
-    def objective(model: Decoder) -> tuple[jax.Array, dict[str, jax.Array]]:
-        loss, index_loss, sample = model.losses(
-            batch.tokens,
-            batch.targets,
-            segment_ids=batch.segment_ids,
-            mode=mode,
+    def objective(trained: Any, part: Batch) -> tuple[jax.Array, Any]:
+        loss, index_loss, sample = nnx.merge(graph, trained, others).losses(
+            part.tokens,
+            part.targets,
+            segment_ids=part.segment_ids,
+            mode=model.blocks.attention.mode if mode is None else mode,
             context_parallel=context_parallel,
             remat=remat,
             frozen=frozen,
             loss_samples=loss_samples,
         )
-        losses = {"index_loss": weighted_mean(sample.loss, batch.index_weights * sample.sampled)}
-        if not frozen:
-            losses["loss"] = batch.mean(loss)
+        loss = jnp.float32(0) if frozen else weighted_sum(loss, part.mask)
+        sampled = [weighted_sum(each, part.index_mask) for each in sample]
         # The index loss reaches only the index branches, so it needs no weight.
-        return weighted_mean(index_loss, batch.index_weights) + losses.get("loss", 0), losses
+        return loss + weighted_sum(index_loss, part.index_mask), (loss, *sampled)
 
-    trained = nnx.DiffState(0, optimizer.wrt)
-    gradients, losses = nnx.grad(objective, argnums=trained, has_aux=True)(model)
+    gradients, (loss, sampled_loss, sampled_weight) = _summed_over_rows(
+        lambda part: jax.grad(objective, has_aux=True)(trained, part), batch, microbatches
+    )
+    losses = {"index_loss": sampled_loss / divisor(sampled_weight)}
+    if not frozen:
+        losses["loss"] = loss
+    for array in jax.tree.leaves((losses, gradients)):
+        is_valid &= jnp.isfinite(array).all()
+    _update_if(is_valid, model, optimizer, gradients)
+    return {
+        name: constrain(jnp.where(is_valid, each, jnp.nan), jax.P())
+        for name, each in losses.items()
+    }
+
+
+def _normalized(batch: Batch, vocabulary: int) -> tuple[Batch, jax.Array]:
+    """The batch with masks that each sum to 1, and whether the tokens that count are all known."""
+    arrays = checked_tokens(
+        tokens=batch.tokens, targets=batch.targets, segment_ids=batch.segment_ids
+    )
+    tokens, targets, segment_ids = jax.tree.map(lambda each: reshard(each, jax.P()), arrays)
+    weights, index_weights = batch.weights, batch.index_weights
+    # Padding may hold any id, even where only `mask` leaves it out.
+    is_void = sees_unknown(tokens, segment_ids, vocabulary)
+    is_valid = ~(is_void & (weights != 0) & (index_weights != 0)).any()
+    masks = weights, jnp.where(is_void, 0, index_weights)
+    shares = [each / divisor(each.sum()) for each in masks]
+    return Batch(tokens, targets, segment_ids, *shares), is_valid
+
+
+def _summed_over_rows(function: Callable[[Batch], Any], batch: Batch, parts: int) -> Any:
+    """The sum of `function` over `parts` equal parts of the batch, taken in float32."""
+    check_size("microbatches", parts)
+    if (rows := len(batch.tokens)) % parts:
+        raise ValueError(f"microbatches must divide the batch's {rows} rows, but is {parts}")
+    if parts == 1:
+        return function(batch)
+    batch = jax.tree.map(lambda array: array.reshape(parts, rows // parts, -1), batch)
+    function = jax.jit(function)  # traced once, for the shapes and for the loop
+    shapes = jax.eval_shape(function, jax.tree.map(lambda array: array[0], batch))
+    zeros = jax.tree.map(
+        lambda each: jnp.zeros_like(each, jnp.promote_types(each.dtype, jnp.float32)), shapes
+    )
+    sums, _ = jax.lax.scan(
+        lambda sums, part: (jax.tree.map(jnp.add, sums, function(part)), None), zeros, batch
+    )
+    return jax.tree.map(lambda array, each: array.astype(each.dtype), sums, shapes)
+
+
+def _update_if(
+    condition: jax.Array, model: Decoder, optimizer: "nnx.Optimizer[Decoder]", gradients: Any
+) -> None:
+    def arrays() -> Any:
+        states = nnx.state(model, optimizer.wrt), nnx.state(optimizer)
+        return [nnx.to_pure_dict(state) for state in states]
+
+    before = arrays()
     optimizer.update(model, gradients)
-    return losses
+    kept = jax.tree.map(lambda new, old: jnp.where(condition, new, old), arrays(), before)
+    for module, state in zip((model, optimizer), kept, strict=True):
+        nnx.update(module, state)

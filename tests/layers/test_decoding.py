@@ -183,6 +183,21 @@ def test_a_step_copies_no_part_of_a_donated_cache():
     assert memory.temp_size_in_bytes < layer.cached_value[...].nbytes / 2
 
 
+@pytest.mark.parametrize("mode", ["sparse", "dense"])
+def test_a_value_that_is_not_finite_stays_in_its_document(mode):
+    layer, ids = make_layer(), np.repeat([[0, 1]] * 2, [3, 27], axis=1)
+    layer.init_cache((2, 41, FEATURES))
+    spoilt = nnx.clone(layer)
+    spoilt.value.kernel[...] *= np.inf  # The queries and the keys stay finite.
+    keywords = {"segment_ids": ids, "mode": mode, "decode": True}
+    expected = call(nnx.clone(layer), X, lengths=np.full(2, 30), **keywords)[0]
+    assert np.isnan(call(spoilt, X, lengths=np.full(2, 3), **keywords)[0][:, :3]).all()
+    nnx.update(layer, nnx.state(spoilt, nnx.Cache))
+    keywords["segment_ids"] = np.roll(ids, -3, axis=1)
+    found = call(layer, np.roll(X, -3, axis=1), lengths=np.full(2, 27), **keywords)[0]
+    assert_close(found[:, :27], expected[:, 3:])
+
+
 def test_a_row_that_overruns_the_cache_gives_nan_and_spares_the_rest():
     layer = make_layer()
     expected = call(layer, X)[0]

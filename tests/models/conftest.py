@@ -12,5 +12,7 @@ def dense_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def model(dense_folder):
-    """Shared, so no test may change it."""
-    return models.from_pretrained(dense_folder, **SELECTION)
+    """Shared, so no test may change it. Its starting index stands for a trained one."""
+    model = models.from_pretrained(dense_folder, **SELECTION)
+    model._untrained_checksum = None
+    return model
