@@ -5,19 +5,18 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
+from jax_msa.cuda import tuning
 from jax_msa.cuda.key_major.branch import LOG2_E, key_windows
 from jax_msa.cuda.runtime.kernel import Fresh, Kernel
 from jax_msa.kernels.abi import COMBINE_CHANNELS, DECODE_COMBINE_THREADS
 from jax_msa.primitives import Visibility
 
-MOST_QUERIES = 16
-"""With more in a batch row, loading a block once for all that selected it pays for a work list."""
-MOST_PARTIAL_BYTES = 256 << 20
-"""These kernels hold every partial output at once."""
-
 
 def serves(query: jax.Array, blocks: jax.Array) -> bool:
-    return query.shape[1] <= MOST_QUERIES and query.nbytes * blocks.shape[-1] <= MOST_PARTIAL_BYTES
+    return (
+        query.shape[1] <= tuning.MOST_DECODE_QUERIES
+        and query.nbytes * blocks.shape[-1] <= tuning.MOST_DECODE_PARTIAL_BYTES
+    )
 
 
 def attend(

@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_msa.cuda import support
+from jax_msa.cuda import support, tuning
 from jax_msa.cuda.key_major import scaling
 from jax_msa.cuda.key_major.branch import (
-    BACKWARD_EDGES,
     LOG2_E,
     Branch,
     scaled_lse,
@@ -21,7 +20,9 @@ from jax_msa.cuda.runtime.kernel import Argument, InPlace
 from jax_msa.kernels.key_major.tiles import gradient_window
 from jax_msa.primitives import Gradients, LossCotangent, OutputCotangent, Visibility
 
-Operands = tuple[jax.Array, jax.Array, jax.Array, OutputCotangent | None, LossCotangent | None]
+BackwardOperands = tuple[
+    jax.Array, jax.Array, jax.Array, OutputCotangent | None, LossCotangent | None
+]
 """The query, the key, the LSE and the cotangents, as `gradients` takes them."""
 QueryGradients = tuple[jax.Array | None, jax.Array | None]
 """Of the query and the index query. A branch with no cotangent has None."""
@@ -41,7 +42,7 @@ class RowScalars(NamedTuple):
     """The norms of the index query, and the index scores' LSE in base 2."""
 
     @classmethod
-    def of(cls, operands: Operands) -> "RowScalars":
+    def of(cls, operands: BackwardOperands) -> "RowScalars":
         query, _, lse, output, loss = operands
         return cls(
             scaled_lse(lse, query),
@@ -150,7 +151,7 @@ def gradients(
     window = window_size(operands, block_size)
     if blocks is not None and window < block_size:
         blocks = halves(blocks)
-    edges = work_list(query, key, heads, blocks, visibility, window, BACKWARD_EDGES)
+    edges = work_list(query, key, heads, blocks, visibility, window, tuning.BACKWARD_EDGES)
     d_queries = jax.tree.map(lambda a: lax.empty(a.shape, a.dtype), differentiated(operands))
     return gradients_over(
         edges, operands, RowScalars.of(operands), d_queries, scale, index_scale, deterministic
@@ -159,7 +160,7 @@ def gradients(
 
 def gradients_over(
     edges: Rounds,
-    operands: Operands,
+    operands: BackwardOperands,
     rows: RowScalars,
     d_queries: QueryGradients,
     scale: float,
@@ -242,13 +243,13 @@ def gradients_over(
     )
 
 
-def differentiated(operands: Operands) -> QueryGradients:
+def differentiated(operands: BackwardOperands) -> QueryGradients:
     """The query and the index query, each if its branch has a cotangent."""
     query, _, _, output, loss = operands
     return output and query, loss and loss.index_query
 
 
-def window_size(operands: Operands, block_size: int) -> int:
+def window_size(operands: BackwardOperands, block_size: int) -> int:
     """The keys that the gradient kernels hold at a time: a block, or half of one."""
     query, *_, loss = operands
     index_size = None if loss is None else loss.index_query.shape[3]

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_msa.cuda import tuning
 from jax_msa.cuda.key_major import scaling
 from jax_msa.cuda.key_major.branch import (
-    BACKWARD_EDGES,
     LOG2_E,
     Branch,
     scaled_lse,
@@ -30,7 +30,9 @@ def index_lse(
     index_scale: float,
 ) -> jax.Array:
     heads = index_query.shape[2]
-    edges = work_list(index_query, index_key, heads, blocks, visibility, block_size, BACKWARD_EDGES)
+    edges = work_list(
+        index_query, index_key, heads, blocks, visibility, block_size, tuning.BACKWARD_EDGES
+    )
     plan = edges.plan
     index = Branch(plan, index_query, index_key)
 

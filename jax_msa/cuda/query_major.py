@@ -10,63 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_msa.cuda import support
-from jax_msa.cuda.key_major.branch import FORWARD_EDGES, LOG2_E, Branch, key_windows
-from jax_msa.cuda.key_major.plan import Plan, pad
-from jax_msa.cuda.key_major.work_list import Round, WorkList, seen_keys, span_records
-from jax_msa.cuda.runtime.kernel import Argument, Fresh, InPlace, Kernel, Tiled
+from jax_msa.cuda import support, tuning
+from jax_msa.cuda.key_major.branch import LOG2_E, Branch, key_windows
+from jax_msa.cuda.key_major.plan import pad
+from jax_msa.cuda.key_major.work_list import Round, seen_keys, span_records
+from jax_msa.cuda.runtime.kernel import Argument, Fresh, Kernel, Tiled
 from jax_msa.kernels import abi
 from jax_msa.primitives import Visibility
-
-SHARED_FRACTION = 0.58
-"""A tile computes a window for all its rows, which pays if this fraction of them selected it."""
-
-
-def attend_sparsely(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    blocks: jax.Array,
-    visibility: Visibility,
-    block_size: int,
-    scale: float,
-) -> tuple[jax.Array, jax.Array]:
-    _, _, index_heads, selected = blocks.shape
-    plan = Plan.make(query, key.shape[1], index_heads, selected, block_size, FORWARD_EDGES)
-    main = Branch(plan, query, key)
-    last = jnp.minimum(visibility.position, plan.keys - 1)
-    split = split_selection(main, blocks, visibility, last)
-    round_tiles = len(split["tiles"]) // plan.rounds
-
-    def run(work: Round, so_far: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        partials = partial_outputs(main, work, value, scale)
-        results = _attend_tiles(
-            (query, key, value),
-            scale,
-            window=block_size,
-            group=main.group,
-            parts=main.parts,
-            round_tiles=round_tiles,
-            start=visibility.start,
-            last=last,
-            tiles=split["tiles"],
-            round=work.index,
-            out=InPlace(so_far[0]),
-            shared_windows=split["shared_windows"],
-            partial_counts=split["partial_counts"],
-            most_windows=split["shared_windows"].shape[1],
-            span_length=plan.span_length,
-            capacity=plan.capacity,
-            **partials,
-        )
-        lse = _rows_by_token(results["lse"], main.group, plan.round_spans)[:, : plan.span_length]
-        return results["out"], lax.dynamic_update_index_in_dim(so_far[1], lse, work.index, 0)
-
-    lse_shape = plan.rounds, plan.round_spans, plan.span_length, main.parts * main.group
-    # The output is flat, since an array updated in place may not be shaped like another operand.
-    initial = lax.empty((query.size,), query.dtype), jnp.zeros(lse_shape, jnp.float32)
-    out, lse = WorkList(plan, split["ranges"], visibility).fold(run, initial, query, key, value)
-    return out.reshape(query.shape), plan.by_token(lse).reshape(query.shape[:3])
 
 
 def attend_densely(
@@ -92,7 +42,7 @@ def attend_densely(
         windows=jnp.maximum((by_tile(last, -1).max(2) - origin) // abi.DENSE_WINDOW + 1, 0),
         slots=jnp.int32(0),
     )
-    results = _attend_tiles(
+    results = attend_tiles(
         (query, key, value),
         scale,
         window=abi.DENSE_WINDOW,
@@ -105,7 +55,7 @@ def attend_densely(
         round=jnp.int32(0),
         out=Fresh(query.shape, query.dtype),
     )
-    return results["out"], _rows_by_token(results["lse"], 1, batch)[:, :queries]
+    return results["out"], rows_by_token(results["lse"], 1, batch)[:, :queries]
 
 
 def partial_outputs(
@@ -131,7 +81,7 @@ def split_selection(
     plan, tokens = main.plan, abi.tile_tokens(main.group)
     spans, slots = plan.padded_spans, plan.blocks_per_query
     tiles = spans * -(-plan.span_length // tokens)
-    least_tokens = math.ceil(SHARED_FRACTION * tokens)
+    least_tokens = math.ceil(tuning.SHARED_FRACTION * tokens)
     most_windows = tokens * slots // least_tokens
     options = {"block_size": plan.block_size, "group": main.group}
     return Kernel("split", main.query.dtype, options)(
@@ -173,7 +123,7 @@ def tile_operands(
     }
 
 
-def _attend_tiles(
+def attend_tiles(
     operands: tuple[jax.Array, jax.Array, jax.Array],
     scale: float,
     *,
@@ -196,7 +146,7 @@ def _attend_tiles(
     )
 
 
-def _rows_by_token(rows: jax.Array, group: int, runs: int) -> jax.Array:
+def rows_by_token(rows: jax.Array, group: int, runs: int) -> jax.Array:
     """`[tiles, parts, TILE_ROWS]` as `[runs, tokens, parts * group]`, for equal runs of tiles."""
     tiles, parts, _ = rows.shape
     tokens = abi.tile_tokens(group)

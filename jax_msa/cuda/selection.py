@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 
-from jax_msa.cuda import support
+from jax_msa.cuda import support, tuning
 from jax_msa.cuda.key_major.plan import check_rows, pad
 from jax_msa.cuda.runtime.kernel import Fresh, Kernel, Tiled
-from jax_msa.kernels.abi import MOST_SPLITS, PANEL_BYTES, ROWS
+from jax_msa.kernels.abi import PANEL_BYTES, ROWS
 from jax_msa.primitives import Candidates, Visibility
 
 
@@ -26,23 +26,27 @@ def top_blocks(
     itemsize, heads_per_key = index_query.dtype.itemsize, heads // key_heads
     size = max(size, PANEL_BYTES // itemsize)  # TMA widens the keys with zeros.
 
-    rows, width = _tile(count, block_size, size, itemsize)
+    rows, width = tuning.selection_tile(
+        count, size, itemsize, support.target().instruction == "wgmma"
+    )
     packed_heads, options = 1, dict[str, int | str]()
     if queries * heads_per_key <= rows:  # One read of the keys can serve all their heads.
         packed_heads = heads_per_key
         rows = max(ROWS, 1 << (queries * heads_per_key - 1).bit_length())
     elif support.target().tcgen05:
-        rows, width = _tcgen05_tile(count, block_size)
+        rows, width = tuning.tcgen05_selection_tile(count, block_size)
         options["instruction"] = "tcgen05"
     ctas = batch * -(-queries // rows) * heads // packed_heads
-    splits = _splits(ctas, rows, queries, keys, block_size)
+    splits = tuning.selection_splits(
+        ctas, rows, queries, keys, block_size, support.multiprocessors()
+    )
 
     options |= {
         "row_bytes": size * itemsize,
         "block_size": block_size,
         "count": count,
         "rows": rows,
-        "width": width,
+        "width": min(width, block_size),
     }
     shape = batch, queries, heads
     adjacent_keys = block_size if key_heads == 1 else 1
@@ -73,37 +77,3 @@ def top_blocks(
             blocks=Fresh((*shape, count), jnp.int32),
         )
     return Candidates(best["scores"], best["blocks"])
-
-
-def _tile(count: int, block_size: int, size: int, itemsize: int) -> tuple[int, int]:
-    """The most queries, and keys at a time, that fit in registers beside lists of `count`."""
-    crowding = (count > 16) + (count > 32)
-    wgmma = support.target().instruction == "wgmma"
-    if size * itemsize > 256:  # A query takes twice the registers.
-        rows, width = 128, [128, 64, 32][crowding]
-    elif wgmma:
-        rows, width = [(256, 128), (128, 128), (128, 64)][crowding]
-    elif itemsize == 1:  # `mma.sync` needs registers for the keys too, and more to widen FP8.
-        rows, width = 128, 16 if size > 128 and crowding else 32
-    else:  # With short lists a consumer holds two bands of queries, which share each read of keys.
-        rows, width = [(256, 64), (128, 64), (128, 32)][crowding]
-    return rows, min(width, block_size)
-
-
-def _tcgen05_tile(count: int, block_size: int) -> tuple[int, int]:
-    """Queries are in shared memory, so only the lists compete with the products for registers."""
-    if block_size == 64:  # Read in two parts, such a block makes ptxas spill beside long lists.
-        return 256, block_size
-    return 256, 128 if count <= 16 else 64 if count <= 32 else 32
-
-
-def _splits(ctas: int, rows: int, queries: int, keys: int, block_size: int) -> int:
-    """How many thread blocks divide the candidates of each of `ctas` runs of queries."""
-    blocks, multiprocessors = keys // block_size, support.multiprocessors()
-    if rows == ROWS:  # Bound by memory. Several waves even out rows of different lengths.
-        splits = min(blocks // 2, multiprocessors, -(-4 * multiprocessors // ctas))
-    elif keys >= 2 * queries:  # A chunk of a long prompt.
-        splits = min(blocks // 8, 2 * multiprocessors // ctas)
-    else:
-        splits = 1
-    return max(1, min(splits, MOST_SPLITS))

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jax_msa.cuda import tuning
+
 ARCHITECTURES = {
     "9.0": "sm_90a",
     "10.0": "sm_100a",
@@ -28,8 +30,6 @@ HEAD_SIZES = {LARGE_SHARED_KIB: (64, 128, 256), SMALL_SHARED_KIB: (64, 128)}
 BLOCK_SIZES = (64, 128)
 MAX_GROUP = 32
 MAX_SELECTED = 64
-SCRATCH_FRACTION = 16
-"""A round's partial results take at most one part in this many of the GPU's memory."""
 
 
 class Target(NamedTuple):
@@ -112,7 +112,7 @@ def scratch_bytes(most: int) -> int:
     limit = device and (device.memory_stats() or {}).get("bytes_limit")
     if not limit:  # No GPU, or an allocator that sets no limit.
         return most
-    return min(most, 1 << (int(limit // SCRATCH_FRACTION).bit_length() - 1))
+    return min(most, 1 << (int(limit // tuning.SCRATCH_FRACTION).bit_length() - 1))
 
 
 def multiprocessors() -> int:

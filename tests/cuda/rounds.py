@@ -5,14 +5,14 @@ from unittest import mock
 
 import jax
 
-from jax_msa.cuda.key_major import plan
+from jax_msa.cuda import tuning
 
 
 @contextlib.contextmanager
 def rounds_of(size):
     """Programs traced inside get `size` bytes for a round's partial results."""
     try:
-        with mock.patch.object(plan, "ROUND_BYTES", size):
+        with mock.patch.object(tuning, "ROUND_BYTES", size):
             jax.clear_caches()
             yield
     finally:

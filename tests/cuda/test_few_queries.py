@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_msa.cuda import decode as decoding_kernels
+from jax_msa.cuda import tuning
 from tests.support import cases, judge, programs, reference
 from tests.support.configurations import BY_NAME, CONFIGURATIONS, GROUP4, GROUP16
 
@@ -74,7 +74,7 @@ def test_an_offset_for_each_row_and_nan_in_the_tails(configuration, tokens, impl
 @pytest.mark.parametrize(("configuration", "tokens"), [(GROUP4, 1), (GROUP16, 8)])
 def test_a_batch_too_large_for_the_decoding_kernels(configuration, tokens, monkeypatch):
     """The forward pass of training then gets spans of a few tokens, and lists in no order."""
-    monkeypatch.setattr(decoding_kernels, "MOST_PARTIAL_BYTES", 0)
+    monkeypatch.setattr(tuning, "MOST_DECODE_PARTIAL_BYTES", 0)
     jax.clear_caches()
     try:
         check(draw(configuration, tokens), "cuda")

@@ -12,8 +12,7 @@ from jax.sharding import AxisType
 
 import jax_msa
 from jax_msa import ContextParallel
-from jax_msa.cuda import support
-from jax_msa.cuda.key_major import plan
+from jax_msa.cuda import support, tuning
 from jax_msa.cuda.runtime import ffi
 from tests.support import cases
 from tests.support.configurations import GROUP4
@@ -157,9 +156,9 @@ def test_an_export_holds_the_kernels():
 @pytest.mark.parametrize("operation", ["sparse", "warmup"])
 @pytest.mark.parametrize("axis", [None, "data"])
 @pytest.mark.parametrize("set_mesh", [False, True])
-@pytest.mark.parametrize("round_bytes", [plan.ROUND_BYTES, 1], ids=["one_round", "many_rounds"])
+@pytest.mark.parametrize("round_bytes", [tuning.ROUND_BYTES, 1], ids=["one_round", "many_rounds"])
 def test_the_kernels_lower_on_an_explicit_mesh(monkeypatch, operation, axis, set_mesh, round_bytes):
-    monkeypatch.setattr(plan, "ROUND_BYTES", round_bytes)
+    monkeypatch.setattr(tuning, "ROUND_BYTES", round_bytes)
     jax.clear_caches()
     mesh = make_mesh(AxisType.Explicit, data=2, spare=2)
     case = place(CASE, mesh, specs_of(CASE, axis))

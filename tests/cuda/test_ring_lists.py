@@ -10,6 +10,7 @@ import pytest
 from jax_msa import ContextParallel
 from jax_msa.core.context_parallel.joined_runs import JoinedRuns
 from jax_msa.core.context_parallel.shards import Shards
+from jax_msa.cuda import tuning
 from jax_msa.cuda.accumulation.attention import sort_shared_windows
 from jax_msa.cuda.accumulation.buckets import count_below
 from jax_msa.cuda.accumulation.work_list import RingWork
@@ -67,8 +68,8 @@ def buckets_of(buckets, number):
 
 @RINGS
 def test_each_attended_pair_is_listed_once_in_the_visit_that_brings_its_key(monkeypatch, ring):
-    monkeypatch.setattr(planning, "ROUND_BYTES", 1 << 21)
-    monkeypatch.setattr(planning, "CACHED_QUERY_BYTES", 64 << 10)
+    monkeypatch.setattr(tuning, "ROUND_BYTES", 1 << 21)
+    monkeypatch.setattr(tuning, "CACHED_QUERY_BYTES", 64 << 10)
     ring, rng = Ring(*ring), np.random.default_rng(0)
     lengths = [[ring.length], *(cases.random_lengths(rng, ring.length, BLOCK) for _ in range(2))]
     start = np.int32([np.repeat(np.cumsum([0, *row[:-1]]), row) for row in lengths])[:, ring.tokens]

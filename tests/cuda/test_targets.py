@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jax_msa.cuda import support
-from jax_msa.cuda.key_major.branch import BACKWARD_EDGES
+from jax_msa.cuda import support, tuning
 from jax_msa.cuda.key_major.plan import Plan
 from jax_msa.kernels.key_major import tiles
 
@@ -74,7 +73,7 @@ def test_a_gpu_can_take_a_smaller_budget_but_not_a_larger(use_gpu, monkeypatch):
 def test_a_round_follows_the_gpus_memory(use_gpu, memory_stats, scratch):
     use_gpu("12.0", memory_stats)
     query = jax.ShapeDtypeStruct((1, 2**17, 64, 128), jnp.bfloat16)
-    plan = Plan.make(query, 2**17, 4, 16, 128, BACKWARD_EDGES)
+    plan = Plan.make(query, 2**17, 4, 16, 128, tuning.BACKWARD_EDGES)
     assert plan.round_spans * plan.span_bytes == scratch
 
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jax_msa.cuda import tuning
 from jax_msa.cuda.key_major import plan as planning
 from jax_msa.cuda.key_major import scaling
 from jax_msa.cuda.key_major.branch import Branch
@@ -72,8 +73,8 @@ def walk(work):
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("dense", [False, True], ids=["sparse", "dense"])
 def test_each_pair_is_listed_once_and_windows_are_not_revisited(monkeypatch, seed, dense):
-    monkeypatch.setattr(planning, "CACHED_QUERY_BYTES", 256 << 10)
-    monkeypatch.setattr(planning, "ROUND_BYTES", 7 << 20)
+    monkeypatch.setattr(tuning, "CACHED_QUERY_BYTES", 256 << 10)
+    monkeypatch.setattr(tuning, "ROUND_BYTES", 7 << 20)
     visibility, blocks = random_problem(seed)
     blocks = None if dense else blocks
     plan = Plan.make(query(BATCH, QUERIES, 8), KEYS, HEADS, None if dense else 5, BLOCK, 1)
@@ -133,7 +134,7 @@ def test_the_index_branch_shares_out_windows_with_few_edges():
 @pytest.mark.parametrize("length", [1, 8192, 2**17, 2**20, 2**24])
 def test_slots_are_bounded_at_any_length(length, selected):
     plan = Plan.make(query(1, length, 64), length, 4, selected, 128, 256)
-    assert plan.round_spans * plan.span_bytes <= planning.ROUND_BYTES
+    assert plan.round_spans * plan.span_bytes <= tuning.ROUND_BYTES
     assert plan.rounds * plan.round_spans * plan.span_length >= 4 * length
 
 

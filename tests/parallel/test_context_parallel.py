@@ -260,8 +260,16 @@ def test_zigzag_keeps_the_sharding_of_a_sharded_sequence(kind):
         (lambda: ContextParallel(("x", "x")), ValueError, "each only once"),
         (lambda: ContextParallel(("x", "y"), gather_axis="y"), ValueError, "strategy='ring'"),
         (lambda: ContextParallel(("x", "y"), "ring", gather_axis="x"), ValueError, "must end"),
-        (lambda: ContextParallel("x", "ring", shards_per_step=0), ValueError, "per_step is 0"),
-        (lambda: ContextParallel("x", "ring", shards_per_step=2.0), TypeError, "per_step is 2.0"),
+        (
+            lambda: ContextParallel("x", "ring", shards_per_step=0),
+            ValueError,
+            "per_step must be at least 1",
+        ),
+        (
+            lambda: ContextParallel("x", "ring", shards_per_step=2.0),
+            TypeError,
+            "per_step must be an int",
+        ),
         (
             lambda: ContextParallel("x", "ring", gather_axis="x", shards_per_step=2),
             ValueError,
@@ -270,7 +278,7 @@ def test_zigzag_keeps_the_sharding_of_a_sharded_sequence(kind):
         (lambda: forward(context_parallel=ContextParallel("x"))(CASE), ValueError, "no mesh"),
         (lambda: zigzag(np.ones((1, 10)), 2), ValueError, "length 10.*multiple of 2 \\* shards"),
         (lambda: zigzag(np.ones(8), 2), ValueError, "axis is 1"),
-        (lambda: unzigzag(np.ones((1, 8)), 0), ValueError, "shards is 0"),
+        (lambda: unzigzag(np.ones((1, 8)), 0), ValueError, "shards must be at least 1"),
         (lambda: forward(context_parallel="x")(CASE), TypeError, "ContextParallel"),
     ],
 )

@@ -11,17 +11,17 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_msa.cuda import query_major, support
+from jax_msa.cuda import query_major, support, tuning
 from jax_msa.cuda.accumulation.buckets import RingBuckets, locate, sort_into_buckets
-from jax_msa.cuda.accumulation.work_list import WAVES, RingWork, by_head, flattened, ring_plan
-from jax_msa.cuda.key_major.branch import FORWARD_EDGES, Branch
+from jax_msa.cuda.accumulation.work_list import RingWork, by_head, flattened, ring_plan
+from jax_msa.cuda.key_major.branch import Branch
 from jax_msa.cuda.key_major.plan import Plan
 from jax_msa.cuda.key_major.work_list import Round
 from jax_msa.cuda.runtime.kernel import InPlace, Kernel
 from jax_msa.kernels import abi
 from jax_msa.primitives import Route, Visibility
 
-Operands = tuple[jax.Array, jax.Array, jax.Array]
+_Arrays = tuple[jax.Array, jax.Array, jax.Array]
 
 
 class _Lists(NamedTuple):
@@ -30,20 +30,22 @@ class _Lists(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Attention:
+class AttentionAccumulator:
     """Totals are `[B, T, Hq, D + LSE_CHANNELS]` float32."""
 
     block_size: int
     scale: float
 
     def start(
-        self, operands: Operands, blocks: jax.Array, visibility: Visibility, route: Route
+        self, operands: _Arrays, blocks: jax.Array, visibility: Visibility, route: Route
     ) -> tuple[_Lists, jax.Array]:
         query, key, _ = operands
-        plan = ring_plan(query, key, blocks.shape, self.block_size, FORWARD_EDGES, route.visits)
+        plan = ring_plan(
+            query, key, blocks.shape, self.block_size, tuning.FORWARD_EDGES, route.visits
+        )
         whole = Branch(dataclasses.replace(plan, keys=route.keys), query, key)
         split = query_major.split_selection(whole, blocks, visibility, visibility.position)
-        edges = RingWork.of_ranges(query, plan, split["ranges"], route, FORWARD_EDGES)
+        edges = RingWork.of_ranges(query, plan, split["ranges"], route, tuning.FORWARD_EDGES)
         windows = sort_shared_windows(plan, split["tiles"], split["shared_windows"], route)
 
         size = query.shape[3]
@@ -53,7 +55,7 @@ class Attention:
 
     def visit(
         self,
-        operands: Operands,
+        operands: _Arrays,
         visibility: Visibility,
         lists: _Lists,
         totals: jax.Array,
@@ -71,7 +73,7 @@ class Attention:
         windows = flattened(lists.shared_windows).of_visit(number[0])
         return self._add_shared_windows(main, value, windows, visibility, totals), None
 
-    def finish(self, operands: Operands, totals: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def finish(self, operands: _Arrays, totals: jax.Array) -> tuple[jax.Array, jax.Array]:
         query, size = operands[0], operands[0].shape[3]
         return totals[..., :size].astype(query.dtype), totals[..., size] * math.log(2)
 
@@ -85,7 +87,7 @@ class Attention:
     ) -> jax.Array:
         plan, (lists, list_size, _) = main.plan, windows.items.shape
         tiles = -(-plan.queries // abi.tile_tokens(main.group))
-        ctas = min(tiles * main.parts, -(-WAVES * support.multiprocessors() // lists))
+        ctas = min(tiles * main.parts, -(-tuning.WAVES * support.multiprocessors() // lists))
         options = {"head_size": main.head_size, "window": plan.block_size, "group": main.group}
         operands = main.query, main.key, value
         return Kernel("shared_windows", main.query.dtype, options)(

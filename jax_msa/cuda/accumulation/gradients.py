@@ -5,9 +5,10 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from jax_msa.cuda import tuning
 from jax_msa.cuda.accumulation.work_list import RingWork
 from jax_msa.cuda.gradients import (
-    Operands,
+    BackwardOperands,
     QueryGradients,
     RowScalars,
     differentiated,
@@ -15,14 +16,13 @@ from jax_msa.cuda.gradients import (
     halves,
     window_size,
 )
-from jax_msa.cuda.key_major.branch import BACKWARD_EDGES
 from jax_msa.primitives import Route, Visibility
 
 Lists = tuple[RingWork, RowScalars]
 
 
 @dataclasses.dataclass(frozen=True)
-class Gradients:
+class GradientsAccumulator:
     """Totals are the gradients of the query and the index query, in float32."""
 
     block_size: int
@@ -31,12 +31,14 @@ class Gradients:
     deterministic: bool
 
     def start(
-        self, operands: Operands, blocks: jax.Array, visibility: Visibility, route: Route
+        self, operands: BackwardOperands, blocks: jax.Array, visibility: Visibility, route: Route
     ) -> tuple[Lists, QueryGradients]:
         query, key, *_ = operands
         if (window := window_size(operands, self.block_size)) < self.block_size:
             blocks = halves(blocks)
-        edges = RingWork.of_blocks(query, key, blocks, visibility, route, window, BACKWARD_EDGES)
+        edges = RingWork.of_blocks(
+            query, key, blocks, visibility, route, window, tuning.BACKWARD_EDGES
+        )
         totals = jax.tree.map(
             lambda array: jnp.zeros(array.shape, jnp.float32), differentiated(operands)
         )
@@ -44,7 +46,7 @@ class Gradients:
 
     def visit(
         self,
-        operands: Operands,
+        operands: BackwardOperands,
         visibility: Visibility,
         lists: Lists,
         totals: QueryGradients,
@@ -57,7 +59,7 @@ class Gradients:
         )
         return (d.query, d.index_query), (d.key, d.value, d.index_key)
 
-    def finish(self, operands: Operands, totals: QueryGradients) -> QueryGradients:
+    def finish(self, operands: BackwardOperands, totals: QueryGradients) -> QueryGradients:
         rounded: QueryGradients = jax.tree.map(
             lambda total, query: total.astype(query.dtype),
             totals,

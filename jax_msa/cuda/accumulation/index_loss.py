@@ -5,35 +5,40 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jax_msa import primitives
-from jax_msa.cuda import index_loss
+from jax_msa.cuda import index_loss, tuning
 from jax_msa.cuda.accumulation.work_list import RingWork
-from jax_msa.cuda.key_major.branch import BACKWARD_EDGES, FORWARD_EDGES, LOG2_E, Branch, scaled_lse
+from jax_msa.cuda.key_major.branch import LOG2_E, Branch, scaled_lse
 from jax_msa.cuda.key_major.work_list import Round
-from jax_msa.primitives import Route, Visibility
+from jax_msa.primitives import LossTerms, Route, Visibility
 
-Operands = tuple[jax.Array, ...]
+_Arrays = tuple[jax.Array, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class IndexLse:
+class IndexLseAccumulator:
     """Totals are `[B, T, Hi]` float32, in base 2."""
 
     block_size: int
     index_scale: float
 
     def start(
-        self, operands: Operands, blocks: jax.Array, visibility: Visibility, route: Route
+        self, operands: _Arrays, blocks: jax.Array, visibility: Visibility, route: Route
     ) -> tuple[RingWork, jax.Array]:
         index_query, index_key = operands
         edges = RingWork.of_blocks(
-            index_query, index_key, blocks, visibility, route, self.block_size, BACKWARD_EDGES
+            index_query,
+            index_key,
+            blocks,
+            visibility,
+            route,
+            self.block_size,
+            tuning.BACKWARD_EDGES,
         )
         return edges, jnp.full(blocks.shape[:3], -jnp.inf, jnp.float32)
 
     def visit(
         self,
-        operands: Operands,
+        operands: _Arrays,
         visibility: Visibility,
         lists: RingWork,
         totals: jax.Array,
@@ -49,12 +54,12 @@ class IndexLse:
 
         return edges.fold(run, totals, operands, lists), None
 
-    def finish(self, operands: Operands, totals: jax.Array) -> jax.Array:
+    def finish(self, operands: _Arrays, totals: jax.Array) -> jax.Array:
         return totals / LOG2_E
 
 
 @dataclasses.dataclass(frozen=True)
-class LossTerms:
+class LossTermsAccumulator:
     """Totals are `[B, T, Hi, 4]` float32, as `student` writes them for an edge."""
 
     block_size: int
@@ -62,11 +67,11 @@ class LossTerms:
     index_scale: float
 
     def start(
-        self, operands: Operands, blocks: jax.Array, visibility: Visibility, route: Route
+        self, operands: _Arrays, blocks: jax.Array, visibility: Visibility, route: Route
     ) -> tuple[tuple[RingWork, jax.Array], jax.Array]:
         query, key, lse, *_ = operands
         edges = RingWork.of_blocks(
-            query, key, blocks, visibility, route, self.block_size, FORWARD_EDGES
+            query, key, blocks, visibility, route, self.block_size, tuning.FORWARD_EDGES
         )
         # Not a literal array, which `custom_partitioning` would refuse as a constant.
         empty = jnp.zeros(4, jnp.float32).at[2].set(-jnp.inf)
@@ -74,7 +79,7 @@ class LossTerms:
 
     def visit(
         self,
-        operands: Operands,
+        operands: _Arrays,
         visibility: Visibility,
         lists: tuple[RingWork, jax.Array],
         totals: jax.Array,
@@ -90,6 +95,6 @@ class LossTerms:
 
         return edges.fold(run, totals, operands, lists), None
 
-    def finish(self, operands: Operands, totals: jax.Array) -> primitives.LossTerms:
+    def finish(self, operands: _Arrays, totals: jax.Array) -> LossTerms:
         cross, mass, lse, _ = jnp.unstack(totals, axis=3)
         return index_loss.unscaled_terms(operands[0], cross, mass, lse / LOG2_E)

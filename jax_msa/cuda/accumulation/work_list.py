@@ -7,16 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_msa.cuda import support
+from jax_msa.cuda import support, tuning
 from jax_msa.cuda.accumulation.buckets import RingBuckets, count_below, locate, sort_into_buckets
 from jax_msa.cuda.key_major import work_list
 from jax_msa.cuda.key_major.plan import Plan, check_count, pad
 from jax_msa.cuda.key_major.work_list import CELL, Round, Rounds
 from jax_msa.kernels import abi
 from jax_msa.primitives import Route, Visibility
-
-WAVES = 4
-"""A launch's thread blocks for each multiprocessor: enough to even out spans of unequal work."""
 
 
 class RingList(NamedTuple):
@@ -108,10 +105,10 @@ class Visit(Rounds):
         # With a part of the edges, fewer thread blocks will do: each takes `stride` ranges.
         # A visit has about 1 / `visits` of them, so a wider stride would make a block's work grow.
         # The index branch's blocks are brief, so there one wave of them is enough.
-        stride = plan.span_ctas * plan.round_spans // (WAVES * support.multiprocessors())
+        stride = plan.span_ctas * plan.round_spans // (tuning.WAVES * support.multiprocessors())
         self._cta_ranges = (
             _coarser(cuts[:, 0], min(stride, visits)),
-            _coarser(cuts[:, 1], WAVES * stride),
+            _coarser(cuts[:, 1], tuning.WAVES * stride),
         )
         buckets = lists.buckets.of_visit(number)
         self._buckets = buckets._replace(bounds=pad(buckets.bounds, 0, spans, 0))

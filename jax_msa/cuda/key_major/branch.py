@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from jax_msa.cuda import support
+from jax_msa.cuda import support, tuning
 from jax_msa.cuda.key_major import scaling
 from jax_msa.cuda.key_major.plan import Plan, check_rows
 from jax_msa.cuda.key_major.work_list import Round, WorkList, selected_ranges
@@ -16,14 +16,6 @@ from jax_msa.primitives import Visibility
 
 LOG2_E = math.log2(math.e)
 """The kernels exponentiate in base 2."""
-FORWARD_EDGES = 64
-"""Enough edges for a window to pay for loading its keys."""
-BACKWARD_EDGES = 1024
-"""Enough edges for a window to pay for writing out its gradients."""
-_LEAST_BOX_ROWS = 4
-"""Threads gather fewer rows than this faster than TMA does."""
-_ACCUMULATING_CTAS = 16
-"""For each multiprocessor, in a launch whose amount of work only the device knows."""
 
 
 def work_list(
@@ -33,7 +25,7 @@ def work_list(
     blocks: jax.Array | None,
     visibility: Visibility,
     block_size: int,
-    window_edges: int = FORWARD_EDGES,
+    window_edges: int = tuning.FORWARD_EDGES,
 ) -> WorkList:
     selected = None if blocks is None else blocks.shape[-1]
     plan = Plan.make(query, key.shape[1], index_heads, selected, block_size, window_edges)
@@ -72,7 +64,7 @@ class Branch:
 
     def rows(self, array: jax.Array) -> Tiled | jax.Array:
         """An array shaped like the queries, to be gathered."""
-        if self.group < _LEAST_BOX_ROWS:
+        if self.group < tuning.LEAST_BOX_ROWS:
             return array
         return Tiled(array, (array.size // self.head_size, self.head_size), (self.group,))
 
@@ -161,7 +153,7 @@ class Branch:
         arguments: dict[str, Argument],
     ) -> jax.Array:
         assert work.buckets is not None
-        spans, wanted = self.plan.round_spans, _ACCUMULATING_CTAS * support.multiprocessors()
+        spans, wanted = self.plan.round_spans, tuning.ACCUMULATING_CTAS * support.multiprocessors()
         most = -(-self.plan.span_length * bucket_threads // ACCUMULATE_THREADS)
         return Kernel(name, self.query.dtype, options)(
             (min(most, -(-wanted // (spans * self.parts))), spans, self.parts),

@@ -13,17 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_msa.cuda import support
+from jax_msa.cuda import support, tuning
 from jax_msa.kernels.abi import ROWS
 
-ROUND_BYTES = 2 << 30
-"""The size of a round's partial results, on a GPU with memory to spare."""
 MOST_ROUND_SPANS = 65535
 """CUDA's limit for a grid's second axis."""
-CACHED_QUERY_BYTES = 16 << 20
-"""A span's queries should stay in the L2 cache, since each is read once for each of its edges."""
-LEAST_CTA_STEPS = 4
-"""The least work that is worth a thread block."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +49,10 @@ class Plan:
         batch, queries, heads, head_size = query.shape
         windows, group = -(-keys // block_size), heads // index_heads
         blocks_per_query = windows if selected is None else selected
-        edge_bytes, round_bytes = 2 * group * head_size, support.scratch_bytes(ROUND_BYTES)
-        wanted = max(CACHED_QUERY_BYTES // edge_bytes, window_edges * windows // blocks_per_query)
+        edge_bytes, round_bytes = 2 * group * head_size, support.scratch_bytes(tuning.ROUND_BYTES)
+        wanted = max(
+            tuning.CACHED_QUERY_BYTES // edge_bytes, window_edges * windows // blocks_per_query
+        )
         length = max(
             1, min(wanted, round_bytes // (blocks_per_query * edge_bytes), 2 * queries - 1)
         )
@@ -93,7 +89,9 @@ class Plan:
 
     @property
     def rounds(self) -> int:
-        most = min(max(1, support.scratch_bytes(ROUND_BYTES) // self.span_bytes), MOST_ROUND_SPANS)
+        most = min(
+            max(1, support.scratch_bytes(tuning.ROUND_BYTES) // self.span_bytes), MOST_ROUND_SPANS
+        )
         return -(-self.spans // most)
 
     @property
@@ -108,7 +106,7 @@ class Plan:
     @property
     def span_ctas(self) -> int:
         """The thread blocks that divide a span's edges between them."""
-        worthwhile = -(-self.capacity // (self.step_edges * LEAST_CTA_STEPS))
+        worthwhile = -(-self.capacity // (self.step_edges * tuning.LEAST_CTA_STEPS))
         return min(support.multiprocessors(), worthwhile)
 
     @property

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_msa.cuda import tuning
 from jax_msa.cuda.key_major.plan import Plan, pad
 from jax_msa.cuda.runtime.kernel import Argument
 from jax_msa.kernels import abi
@@ -26,10 +27,6 @@ Carry = TypeVar("Carry")
 
 CELL = 16
 """Thread blocks' ranges are cut between cells of this many edges."""
-MASK_COST = 0.25
-"""What an edge that needs a mask costs beyond one that does not."""
-WINDOW_STEPS = 2
-"""What a new window costs, in steps."""
 
 
 @dataclass(frozen=True)
@@ -178,8 +175,8 @@ def running_costs(plan: Plan, sorted_ranges: jax.Array, step_edges: int) -> jax.
     ranges = pad(sorted_ranges, 1, -(-plan.capacity // CELL) * CELL, -1)
     window = abi.range_first(ranges) // size
     opens_window = window != jnp.pad(window[:, :-1], [(0, 0), (1, 0)], constant_values=-1)
-    cost = 1 + MASK_COST * (abi.range_length(ranges) < size)
-    cost = jnp.where(ranges >= 0, cost + WINDOW_STEPS * step_edges * opens_window, 0)
+    cost = 1 + tuning.MASK_COST * (abi.range_length(ranges) < size)
+    cost = jnp.where(ranges >= 0, cost + tuning.WINDOW_STEPS * step_edges * opens_window, 0)
     cells = cost.reshape(len(ranges), -1, CELL).sum(2, dtype=jnp.float32)
     return jnp.cumsum(cells, axis=1, dtype=jnp.float32)
 
