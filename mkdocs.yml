@@ -11,6 +11,7 @@ nav:
       - docs/install.md
       - docs/guide.md
       - docs/models.md
+      - docs/stages.md
       - docs/examples.md
       - docs/layer.md
       - docs/checkpoints.md

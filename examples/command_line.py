@@ -6,14 +6,17 @@ import io
 import json
 import math
 import os
+import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 
+import hosts
 from jax_msa import ContextParallel, models, save_context, save_selection
 
 REMAT = {"context": save_context, "selection": save_selection}
@@ -23,31 +26,29 @@ class InputError(ValueError):
     """Something that the user named cannot be used. The scripts print it without a traceback."""
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        hosts.leave(2, f"error: {message}")
+        super().error(message)
+
+
+def within(kind: type, least: float, most: float, wanted: str) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not least <= kind(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be {wanted}, but got {text}")
+        return kind(text)
+
+    return number
+
+
 def at_least(least: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be at least {least}, but got {text}")
-        return int(text)
-
-    return integer
+    return within(int, least, math.inf, f"at least {least}")
 
 
-def length(text: str) -> int:
-    if not 2 <= int(text) <= 2**24:
-        raise argparse.ArgumentTypeError(f"must be from 2 to 2**24 tokens, but got {text}")
-    return int(text)
-
-
-def seed(text: str) -> int:
-    if not 0 <= int(text) < 2**63:
-        raise argparse.ArgumentTypeError(f"must be at least 0 and under 2**63, but got {text}")
-    return int(text)
-
-
-def positive(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"must be a positive number, but got {text}")
-    return float(text)
+length = within(int, 2, 2**24, "from 2 to 2**24 tokens")
+seed = within(int, 0, 2**63 - 1, "at least 0 and under 2**63")
+positive = within(float, sys.float_info.min, sys.float_info.max, "a positive number")
+fraction = within(float, 0, 1, "from 0 to 1")
 
 
 def rope_scaling(text: str) -> dict[str, Any]:
@@ -70,22 +71,20 @@ def encoding(name: str) -> str:
     return name
 
 
-def existing_path(text: str) -> Path:
-    if not os.path.exists(text):
-        raise argparse.ArgumentTypeError(f"must be a file or a folder, and {text!r} does not exist")
-    return Path(text)
+def path_or_hub_name(text: str) -> Path | str:
+    if os.path.exists(text):
+        return Path(text)
+    if re.fullmatch(r"[\w-]+/[\w.-]+(:.+)?", text) and not os.path.exists(text.split("/")[0]):
+        return text
+    raise argparse.ArgumentTypeError(f"{text!r} does not exist, and is no hub name like owner/name")
 
 
 def add_data_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("data").add_argument
-    add(
-        "--data",
-        type=existing_path,
-        help="a file or a folder of text, JSONL, Parquet or .npy tokens, gzipped or not "
-        "(default: Python's standard library)",
-    )
-    add("--text-field", default="text", help="of JSONL and Parquet (default: %(default)s)")
-    add("--encoding", type=encoding, default="utf-8-sig", help="of text and JSONL (default: UTF-8)")
+    add("--data", type=path_or_hub_name, help="a file, folder or hub name; else Python's library")
+    add("--text-field", help="of records; else messages, prompt and completion, text or input_ids")
+    add("--encoding", type=encoding, default="utf-8-sig", help="of text, JSON and CSV, else UTF-8")
+    add("--token-cache", type=Path, help="a folder that keeps the tokenised data for later runs")
 
 
 def add_layer_options(parser: argparse.ArgumentParser) -> None:
@@ -102,25 +101,51 @@ def layer_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 
-def add_training_options(parser: argparse.ArgumentParser) -> None:
+def training_parser(description: str | None, argv: Sequence[str] | None) -> argparse.ArgumentParser:
+    """The options that the training scripts share. This joins any other hosts, as `argv` asks."""
+    cluster = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    add = cluster.add_argument_group("hosts (Slurm and Open MPI need none of these)").add_argument
+    add("--coordinator", help="the host:port at which the first process listens")
+    add("--processes", type=at_least(1), help="in all")
+    add("--process-id", type=at_least(0), help="of this one, from 0")
+    try:
+        hosts.join(**vars(cluster.parse_known_args(argv)[0]))
+    except (ValueError, IndexError, RuntimeError) as error:
+        remedy = "give --coordinator host:port, --processes and --process-id"
+        raise InputError(f"cannot join the other hosts: {error}; {remedy}") from error
+
+    parser = _Parser(description=description, parents=[cluster], allow_abbrev=False)
+    parser.formatter_class = argparse.ArgumentDefaultsHelpFormatter
+    add_data_options(parser)
+    add_layer_options(parser)
     add = parser.add_argument_group("training").add_argument
+    add("--length", type=length, help="tokens in a sequence")
+    add("--batch", type=at_least(1), help="sequences in a step, on all devices together")
+    add("--microbatches", type=at_least(1), default=1, help="parts of --batch, run one at a time")
+    add("--weight-decay", type=fraction, default=0.0, help="AdamW's, for all but a frozen model")
+    add("--lora-rank", type=at_least(1), help="train adapters and the index, and freeze the rest")
     add("--seed", type=seed, default=0, help="for new parameters and the batches")
-    add("--checkpoint-seconds", type=at_least(0), default=120, help="default: %(default)s")
+    add("--checkpoint-seconds", type=at_least(0), default=120, help="between checkpoints")
     add("--remat", choices=REMAT, default="context", help="what layers keep; selection is smaller")
     add("--data-shards", type=at_least(1), default=1, help="devices that split the batch")
     add("--sequence-shards", type=at_least(1), default=1, help="devices that split each sequence")
     add("--strategy", choices=["all_gather", "ring"], default="all_gather")
     add("--layout", choices=["contiguous", "zigzag"], default="zigzag")
+    return parser
 
 
 @contextlib.contextmanager
 def devices(arguments: argparse.Namespace) -> Iterator[ContextParallel | None]:
     """Set the mesh that the options ask for, and give the way to split sequences over it."""
+    count, several_hosts = jax.device_count(), jax.process_count() > 1
+    if several_hosts and arguments.data_shards == 1:
+        arguments.data_shards = max(count // arguments.sequence_shards, 1)
     shape = arguments.data_shards, arguments.sequence_shards
-    if (needed := math.prod(shape)) > jax.device_count():
-        raise InputError(f"the mesh needs {needed} devices, and there are {jax.device_count()}")
+    if (needed := math.prod(shape)) > count or (several_hosts and needed < count):
+        raise InputError(f"the mesh needs {needed} devices, and there are {count}")
     pieces = shape[1] * (2 if arguments.layout == "zigzag" and shape[1] > 1 else 1)
-    for name, multiple in (("batch", shape[0]), ("length", pieces)):
+    arguments.batch = arguments.batch or shape[0] * arguments.microbatches
+    for name, multiple in (("batch", shape[0] * arguments.microbatches), ("length", pieces)):
         if (size := getattr(arguments, name)) % multiple:
             raise InputError(f"--{name} must be a multiple of {multiple} here, and is {size}")
     if needed == 1:
@@ -133,7 +158,7 @@ def devices(arguments: argparse.Namespace) -> Iterator[ContextParallel | None]:
 
 def tokenizer_of(model: models.Decoder) -> models.Tokenizer:
     if model.tokenizer is None:
-        raise InputError("the model's folder has no tokenizer.json")
+        raise InputError("the model's folder has no tokenizer")
     return model.tokenizer
 
 
@@ -168,7 +193,16 @@ def run(main: Callable[[], None]) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         main()
-    except (InputError, models.CheckpointError) as error:
+    except (InputError, models.CheckpointError, OSError) as error:
+        hosts.leave(1, f"error: {error}")
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
+        hosts.leave(130)
         sys.exit(130)
+    except SystemExit:  # after --help
+        hosts.leave(0)
+        raise
+    except BaseException:
+        hosts.leave(1, traceback.format_exc())
+        raise
+    hosts.leave(0)

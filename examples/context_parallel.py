@@ -3,6 +3,7 @@
 It uses all GPUs, or simulated CPU devices where there are none. The losses are those of one device.
 """
 
+import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,24 +13,22 @@ import command_line
 import train
 
 SIMULATED_DEVICES = 4
+DEFAULTS = {"steps": 40, "batch": None, "held_out": 1, "output": Path("runs/parallel")}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = train.make_parser(__doc__)
-    parser.set_defaults(steps=40, held_out=1, sequence_shards=None, output=Path("runs/parallel"))
-    arguments = parser.parse_args(argv)
-    data_shards, sequence_shards = arguments.data_shards, arguments.sequence_shards
-
-    # Any other use of JAX would fix the number of CPU devices.
+    # Any use of JAX would fix the number of CPU devices, so the mesh's options are read first.
+    mesh = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    mesh.add_argument("--data-shards", type=command_line.at_least(1), default=1)
+    mesh.add_argument("--sequence-shards", type=command_line.at_least(1))
+    data, sequence = vars(mesh.parse_known_args(argv)[0]).values()
     if jax.config.jax_num_cpu_devices < 0:
-        wanted = data_shards * (sequence_shards or max(1, SIMULATED_DEVICES // data_shards))
+        wanted = data * (sequence or max(1, SIMULATED_DEVICES // data))
         jax.config.update("jax_num_cpu_devices", wanted)
-    arguments.sequence_shards = sequence_shards or max(1, jax.device_count() // data_shards)
-    for name, default in (train.defaults() | {"batch": data_shards}).items():
-        if getattr(arguments, name) is None:
-            setattr(arguments, name, default)
 
-    print(f"The mesh has {data_shards} data shard(s) and {arguments.sequence_shards} of sequence.")
+    arguments = train.parse_arguments(argv, **DEFAULTS)
+    arguments.sequence_shards = sequence or max(1, jax.device_count() // data)
+    print(f"The mesh has {data} data shard(s) and {arguments.sequence_shards} of sequence.")
     train.train(arguments)
 
 

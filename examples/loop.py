@@ -14,70 +14,100 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import filelock
 import jax
-import numpy as np
-import orbax.checkpoint as ocp
-from flax import nnx
 from tqdm import tqdm
 
 import command_line
+import data
+import hosts
 from command_line import InputError
-from data import Corpus
 from jax_msa import ContextParallel, models
+from jax_msa.models import resuming
+from jax_msa.models.packing import BatchMaker, Epochs
 from metrics import Metrics, describe
 
 Curves = dict[str, list[Metrics]]  # "training" and "held_out" records, each with its "step"
 
 FOLDER = ".checkpoints"
-_FREE_OPTIONS = ("output", "data", "checkpoint_seconds", "remat")  # may change on resuming
+# These may change on resuming. What the paths among them hold is compared in their place.
+_FREE_OPTIONS = {"output", "data", "model", "config", "text_field", "encoding", "token_cache"}
+_FREE_OPTIONS |= {"checkpoint_seconds", "remat", "coordinator", "processes", "process_id"}
 
 
-def make_folder(output: Path) -> None:
-    """Make `--output`, unless Orbax could not restore from it.
-
-    Orbax takes a path for a glob pattern and a backslash for a slash, and needs valid UTF-8.
-    """
+@contextlib.contextmanager
+def claim(output: Path) -> Iterator[None]:
+    """Make `--output`, and keep other runs out of it."""
+    # Orbax takes a path for a glob pattern and a backslash for a slash, and needs valid UTF-8.
     if found := re.search(r"\[.+\]|\*\*|\\|[\ud800-\udfff]", path := str(output.resolve())):
         raise InputError(f"Orbax cannot save in {path!r}, for its {found[0]!r}; change --output")
     command_line.make_folder(output)
+    lock = filelock.FileLock(output / ".lock", timeout=0)
+    try:
+        hosts.on_first(lambda: bool(lock.acquire()))
+    except filelock.Timeout:
+        raise InputError(f"another run is using {path!r}; choose another --output") from None
+    try:
+        if not (output / ".lock").exists():
+            raise InputError(f"--output must be a folder that all hosts share, and {path!r} is not")
+        yield
+    finally:
+        lock.release()
 
 
 class Run:
-    """A script's work in progress, which is kept in `--output` until `finish`."""
+    """A script's data and its work in progress, which are kept in `--output` until `finish`.
+
+    Attributes:
+        batches: Makes a step's batch of `--data`.
+        held_out: Batches of `rows` sequences each, which no step trains on.
+    """
 
     def __init__(
         self,
         arguments: argparse.Namespace,
         model: models.Decoder,
-        corpus: Corpus,
         parallel: ContextParallel | None,
+        rows: int,
     ) -> None:
-        self.arguments, self.corpus, self.parallel = arguments, corpus, parallel
-        self.folder = arguments.output.resolve() / FOLDER
-        settings = {name: str(value) for name, value in vars(arguments).items()}
-        settings = {name: value for name, value in settings.items() if name not in _FREE_OPTIONS}
-        settings["data"] = corpus.digest()
-        settings["config" if "config" in settings else "model"] += model.config.text
-        earlier = self.once("settings", lambda: settings)
-        if changed := [name for name in settings if settings[name] != earlier.get(name)]:
-            if any(self.folder.glob("*/[0-9]*")):
-                raise InputError(
-                    f"{str(self.folder)!r} holds an unfinished run with another "
-                    f"--{changed[0].replace('_', '-')}; repeat that run's command, choose another "
-                    "--output, or delete the folder"
-                )
-            self.finish()
-            self.once("settings", lambda: settings)
+        self.arguments, self.parallel, self._steps = arguments, parallel, 0
+        self.folder, length = arguments.output.resolve() / FOLDER, arguments.length
+        self.corpus, self.held_out_corpus = data.load(arguments, model)
+        self.batches = self.corpus.batches(arguments.batch, length, arguments.seed)
+        self.held_out = self.held_out_corpus.first_batches(arguments.held_out, rows, length)
+        if not any(batch.mask.any() for batch in self.held_out):
+            raise InputError(f"no held-out conversation has an answer within {length} tokens")
+        if isinstance(epochs := self.batches, Epochs):
+            cut = f"{epochs.shortened:,} conversations are longer than --length, and lose their end"
+            print(f"An epoch has {epochs.steps(1):,} steps; {cut}.")
 
-    def once(self, name: str, compute: Callable[[], Any]) -> Any:
-        """The result of `compute()`, which a resumed run reads back."""
-        path = self.folder / f"{name}.json"
-        if not path.exists():
-            text = json.dumps(compute())
+        settings = {k: str(v) for k, v in vars(arguments).items() if k not in _FREE_OPTIONS}
+        settings["data's content"] = hosts.on_first(self.corpus.digest)
+        if arguments.model:
+            settings["model's content"] = resuming.digest(model)
+        else:
+            settings["config's content"] = model.config.text
+        first, earlier, started = hosts.on_first(lambda: (settings, *self._recorded(settings)))
+        self._logs = arguments.output / "tensorboard" / started
+        for name, value in settings.items():
+            option = f"another --{name.replace('_', '-')}"
+            if first.get(name) != value:
+                raise InputError(f"process {jax.process_index()} has {option} than the first")
+            if earlier.get(name, value) != value:
+                raise InputError(
+                    f"{str(self.folder)!r} holds an unfinished run with {option} "
+                    f"({earlier[name]:.20}); repeat that run's command, choose another --output, "
+                    "or delete the folder"
+                )
+
+    def _recorded(self, settings: dict[str, str]) -> tuple[dict[str, str], str]:
+        """The settings and the starting time of the run, which is a new one if none has saved."""
+        path = self.folder / "settings.json"
+        if not any(self.folder.glob("*/[0-9]*")):
             self.folder.mkdir(exist_ok=True)
-            path.with_suffix(".partial").write_text(text)
-            path.with_suffix(".partial").replace(path)
-        return json.loads(path.read_text())
+            path.write_text(json.dumps(settings))
+        started = time.strftime("%Y%m%d-%H%M%S", time.localtime(path.stat().st_mtime))
+        return json.loads(path.read_text()), started
 
     def fit(
         self,
@@ -85,53 +115,66 @@ class Run:
         model: models.Decoder,
         modes: Sequence[str],
         rate: float,
+        batches: BatchMaker,
         *,
         index_only: bool = False,
         evaluate: Callable[[int, str], Metrics | None] = lambda step, mode: None,
+        **options: Any,
     ) -> Curves:
         """Train `model` in place, with a step in each of `modes`.
 
         Args:
-            index_only: Freeze the rest of the model, and add repeated spans to the text.
+            batches: Makes each step's batch from its number, counted from 0.
+            index_only: Freeze the rest of the model.
             evaluate: Called with each step's number and mode; what it returns is recorded.
+            **options: For `train_step`.
         """
-        arguments = self.arguments
-        optimizer = models.make_optimizer(model, rate, len(modes), index_only=index_only)
-        rng = np.random.default_rng([arguments.seed, 1] if index_only else arguments.seed)
-        remat = command_line.REMAT[arguments.remat]
-        checkpoints = _Checkpoints(self.folder / name, model, optimizer, rng)
-        done, curves = checkpoints.restore()
-        saved_at = time.monotonic()
+        arguments, steps, is_first = self.arguments, len(modes), jax.process_index() == 0
+        decay = {} if index_only else {"weight_decay": arguments.weight_decay}
+        optimizer = models.make_optimizer(model, rate, steps, index_only=index_only, **decay)
+        options |= {"remat": command_line.REMAT[arguments.remat], "context_parallel": self.parallel}
+        options |= {"microbatches": arguments.microbatches}
+        # Hosts agree on a step at which to stop, so its number must go on rising between fits.
+        offset, self._steps = self._steps, self._steps + steps
 
-        progress = tqdm(desc=name, unit="step", initial=done, total=len(modes))
-        with progress, _deferred_stop() as stop:
+        with contextlib.ExitStack() as stack:
+            seconds = arguments.checkpoint_seconds
+            saver = resuming.Checkpoints(self.folder / name, model, optimizer, seconds)
+            stack.callback(saver.close)
+            curves: Curves = {"training": [], "held_out": []}
+            if saved := saver.restore():
+                curves = saved["curves"]
+                print(f"Resuming {name} after step {len(curves['training'])}.", file=sys.stderr)
+            done = len(curves["training"])
+            if saver.was_preempted(range(offset + 1, offset + done + 1)):
+                raise KeyboardInterrupt
+            bar = tqdm(desc=name, unit="step", initial=done, total=steps, disable=not is_first)
+            progress, stop = stack.enter_context(bar), stack.enter_context(_deferred_stop())
+            if board := _board(self._logs / name):
+                stack.callback(board.close)
+
+            def record(kind: str, step: int, metrics: Metrics) -> None:
+                curves[kind].append({"step": step, **metrics})
+                for key in metrics if board else ():
+                    board.add_scalar(f"{kind}/{key}", metrics[key], step)
+
             for step, mode in enumerate(modes[done:], start=done + 1):
-                started = time.perf_counter()
-                batch = self.corpus.sample(
-                    rng, arguments.batch, arguments.length, repeats=index_only
-                )
-                results = models.train_step(
-                    model, optimizer, batch, mode=mode, context_parallel=self.parallel, remat=remat
-                )
+                started, batch = time.perf_counter(), batches(step - 1)
+                results = models.train_step(model, optimizer, batch, mode=mode, **options)
                 losses = {key: float(loss) for key, loss in results.items()}
                 speed = batch.tokens.size / (time.perf_counter() - started)
                 if not all(map(math.isfinite, losses.values())):
                     raise InputError(f"step {step} has {describe(losses)}; check weights and rates")
-                curves["training"].append({"step": step, **losses, "tokens_per_second": speed})
+                record("training", step, losses | {"tokens_per_second": speed})
                 progress.set_postfix_str(f"{describe(losses)}, {speed:,.0f} tokens/s", False)
                 progress.update()
                 if (metrics := evaluate(step, mode)) is not None:
-                    curves["held_out"].append({"step": step, **metrics})
+                    record("held_out", step, metrics)
                     progress.write(f"{name}, step {step}, held out: {describe(metrics)}")
-
-                stopping = stop.is_set()
-                is_due = time.monotonic() - saved_at >= arguments.checkpoint_seconds
-                if stopping or is_due or step == len(modes):
-                    checkpoints.save(step, curves)
-                    saved_at = time.monotonic()
-                if stopping:
+                now = (stopping := stop.is_set()) or step == steps
+                if saver.save(offset + step, {"curves": curves}, now=now) or stopping:
                     progress.write(f"Saved step {step}; the same command resumes.", sys.stderr)
-                    break
+                    raise KeyboardInterrupt
         if stop.is_set():
             raise KeyboardInterrupt
         return curves
@@ -139,70 +182,33 @@ class Run:
     def finish(self) -> None:
         """Delete the checkpoints. They are moved first, so that no run resumes from a part."""
         doomed = self.folder.with_name(f"{FOLDER}.deleting")
-        shutil.rmtree(doomed, ignore_errors=True)
+        for folder in (doomed, self.folder.with_name(data.CACHE)):
+            shutil.rmtree(folder, ignore_errors=True)
         shutil.rmtree(self.folder.rename(doomed))
 
 
-class _Checkpoints:
-    """The latest whole state of one `fit`. Orbax shows a checkpoint only once it is complete."""
-
-    def __init__(self, folder: Any, model: Any, optimizer: Any, rng: np.random.Generator) -> None:
-        self.folder, self.model, self.optimizer, self.rng = folder, model, optimizer, rng
-
-    def save(self, step: int, curves: Curves) -> None:
-        progress = {"curves": curves, "rng": self.rng.bit_generator.state}
-        items = ocp.args.Composite(
-            arrays=ocp.args.StandardSave(jax.tree.leaves(self._state())),
-            progress=ocp.args.JsonSave(progress),
-        )
-        with self._manager() as manager:
-            manager.save(step, args=items)
-
-    def restore(self) -> tuple[int, Curves]:
-        """Set the model, the optimiser and the generator back. Gives the steps that are done."""
-        with self._manager() as manager:
-            if (step := manager.latest_step()) is None:
-                return 0, {"training": [], "held_out": []}
-            arrays, structure = jax.tree.flatten(self._state())
-            shapes = [ocp.utils.to_shape_dtype_struct(array) for array in arrays]
-            items = ocp.args.Composite(
-                arrays=ocp.args.StandardRestore(shapes), progress=ocp.args.JsonRestore()
-            )
-            saved = manager.restore(step, args=items)
-        parameters, moments = jax.tree.unflatten(structure, saved.arrays)
-        nnx.update(self.model, parameters)
-        nnx.update(self.optimizer, moments)
-        self.rng.bit_generator.state = saved.progress["rng"]
-        print(f"Resuming {self.folder.name} after step {step}.", file=sys.stderr)
-        return step, saved.progress["curves"]
-
-    def _state(self) -> Any:
-        return nnx.state(self.model, self.optimizer.wrt), nnx.state(self.optimizer)
-
-    def _manager(self) -> Any:
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=1, cleanup_tmp_directories=True, enable_async_checkpointing=False
-        )
-        return ocp.CheckpointManager(self.folder, options=options)
+def _board(folder: Path) -> Any:
+    try:
+        from tensorboard.summary import Writer
+    except ModuleNotFoundError as error:
+        return print(f"TensorBoard gets no log: {error}.", file=sys.stderr)
+    return None if jax.process_index() else Writer(str(folder))
 
 
 @contextlib.contextmanager
 def _deferred_stop() -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM only sets the event, so that the step ends and is saved."""
-    stop = threading.Event()
-    earlier = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    """The first Ctrl-C or SIGTERM lets the step end and be saved.
 
-    def restore_handlers() -> None:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
+    With several hosts SIGTERM is JAX's to catch, which has them all stop at one step.
+    """
+    stop, is_alone = threading.Event(), jax.process_count() == 1
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_alone else (signal.SIGINT,)
+    with contextlib.ExitStack() as restorer:
 
-    def on_signal(*_: Any) -> None:
-        stop.set()
-        restore_handlers()
+        def on_signal(*_: Any) -> None:
+            stop.set() if is_alone else signal.raise_signal(signal.SIGTERM)
+            restorer.close()
 
-    for number in earlier:
-        signal.signal(number, on_signal)
-    try:
+        for number in numbers:
+            restorer.callback(signal.signal, number, signal.signal(number, on_signal))
         yield stop
-    finally:
-        restore_handlers()

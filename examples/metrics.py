@@ -49,8 +49,6 @@ def _inspect(model: Decoder, batch: Batch) -> tuple[dict[str, jax.Array], jax.Ar
 
 
 def _average(metrics: Sequence[dict[str, jax.Array]], batches: Sequence[Batch]) -> Metrics:
-    weights = [max(batch.mask.sum(), 1) for batch in batches]
-    return {
-        name: float(np.average([each[name] for each in metrics], weights=weights))
-        for name in metrics[0]
-    }
+    weights = [batch.mask.sum() for batch in batches]
+    values = {name: [float(each[name]) for each in metrics] for name in metrics[0]}
+    return {name: float(np.average(each, weights=weights)) for name, each in values.items()}

@@ -8,6 +8,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+CELLS = 512  # along each side of a selection's picture, at most
+
 Curve = Sequence[Mapping[str, float]]  # records, each with a "step"
 
 
@@ -42,7 +44,7 @@ def save_curves(path: Path, runs: Mapping[str, Mapping[str, Curve]], warmup_step
 def selection_picture(
     block_indices: np.ndarray, segment_ids: np.ndarray, block_size: int
 ) -> np.ndarray:
-    """How often each stretch of `block_size` queries selects each stretch of keys, from 0 to 1.
+    """How often the queries of each cell select a block of its keys, from 0 to 1.
 
     `block_indices` is `[T, Hi, K]`, and counts from each document's start.
     """
@@ -50,12 +52,14 @@ def selection_picture(
     tokens = np.arange(length)
     is_first = np.diff(segment_ids, prepend=segment_ids[0] - 1) != 0
     starts = np.maximum.accumulate(np.where(is_first, tokens, 0))
-    queries, head, place = np.nonzero(block_indices >= 0)
-    keys = starts[queries] // block_size + block_indices[queries, head, place]
-    stretches = np.bincount(tokens // block_size)
-    picture = np.zeros((len(stretches), len(stretches)))
-    np.add.at(picture, (queries // block_size, keys), 1)
-    return picture / (heads * stretches[:, None])
+    blocks = -(-length // (block_size * CELLS))  # along a cell's side
+    side = blocks * block_size
+    picture = np.zeros((-(-length // side),) * 2)
+    for row, at in zip(picture, range(0, length, side), strict=True):
+        chosen = block_indices[at : at + side]
+        cells = (starts[at : at + side, None, None] // block_size + chosen) // blocks
+        row += np.bincount(cells[chosen >= 0], minlength=len(row)) / (len(chosen) * heads * blocks)
+    return picture
 
 
 def save_selection(
@@ -67,7 +71,7 @@ def save_selection(
     row = figure.subplots(1, len(layers), sharey=True, squeeze=False)[0]
     for axes, layer in zip(row, layers, strict=True):
         picture = selection_picture(block_indices[layer], segment_ids, block_size)
-        end = len(picture) * block_size
+        end = len(segment_ids)
         image = axes.imshow(picture, cmap="Blues", vmin=0, vmax=1, extent=(0, end, end, 0))
         axes.set(title=f"Layer {layer}", xlabel="key")
     row[0].set_ylabel("query")

@@ -1,12 +1,9 @@
 """The example scripts, from end to end on tiny models."""
 
-import inspect
 import json
 import os
-import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -21,25 +18,11 @@ import passkey
 import train
 from command_line import InputError
 from jax_msa import is_index_parameter, models
-from tests.models.checkpoints import LLAMA, TOKENS, arrays, assert_same_parameters, write_checkpoint
+from tests.models.checkpoints import LLAMA, TOKENS, arrays, write_checkpoint
+from tests.models.scripts import SMALL, interrupt_step, runs
 from tests.support.layer_cases import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*kernels")
-
-TEXT = Path(inspect.getfile(inspect))
-SMALL = [f"--data={TEXT}", "--block-size=8", "--top-k-blocks=2", "--dtype=float32", "--held-out=2"]
-
-# Ends the process without any clean-up, when a checkpoint is written but not yet committed.
-KILLED_IN_MID_SAVE = """
-import os, signal, sys, train
-
-def kill_at_rename(event, arguments):
-    if event == "os.rename" and os.path.basename(arguments[1]) == "3":
-        os.kill(os.getpid(), signal.SIGKILL)
-
-sys.addaudithook(kill_at_rename)
-train.main(sys.argv[1:])
-"""
 
 
 @pytest.fixture
@@ -48,29 +31,6 @@ def training(tmp_path):
     config = LLAMA | {"num_hidden_layers": 1, "hidden_size": 32, "tie_word_embeddings": False}
     (tmp_path / "tiny.json").write_text(json.dumps(config))
     return [*SMALL, f"--config={tmp_path / 'tiny.json'}", "--length=64", "--batch=2"]
-
-
-def runs(output):
-    """The curves of train.py, without their timings."""
-
-    def untimed(record):
-        return {name: value for name, value in record.items() if name != "tokens_per_second"}
-
-    return json.loads((output / "curves.json").read_text(), object_hook=untimed)["runs"]
-
-
-def interrupt_step(monkeypatch, number):
-    """Press Ctrl-C during that training step."""
-    steps, train_step = [], models.train_step
-
-    def interrupted(*arguments, **keywords):
-        steps.append(None)
-        if len(steps) == number:
-            signal.raise_signal(signal.SIGINT)
-        return train_step(*arguments, **keywords)
-
-    monkeypatch.setattr(models, "train_step", interrupted)
-    return steps
 
 
 @pytest.mark.slow
@@ -96,33 +56,7 @@ def test_training_lowers_both_losses_and_saves_its_model(training, tmp_path, cap
     for name in ("curves.png", "selection.png"):
         assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
     assert models.from_pretrained(tmp_path / "model").blocks.attention.rope_scaling["factor"] == 2
-    assert not list(tmp_path.glob(".*"))
-
-
-@pytest.mark.slow
-def test_a_run_that_is_killed_in_mid_save_ends_with_the_same_losses(training, tmp_path, capsys):
-    if jax.default_backend() != "cpu":
-        pytest.skip("a GPU's sums are not repeatable")
-    options = [*training, "--steps=5", "--warmup-steps=0"]
-    whole, killed = tmp_path / "whole", tmp_path / "killed"
-    command = [sys.executable, "-c", KILLED_IN_MID_SAVE, *options, f"--output={killed}"]
-    result = subprocess.run(
-        [*command, "--checkpoint-seconds=0"], cwd=Path(train.__file__).parent, capture_output=True
-    )
-    assert result.returncode == -signal.SIGKILL, result.stderr.decode()
-    with pytest.raises(InputError, match="unfinished run with another --seed"):
-        train.main([*options, f"--output={killed}", "--seed=1"])
-    config = (path := tmp_path / "tiny.json").read_text()
-    path.write_text(json.dumps(json.loads(config) | {"rope_theta": 300}))
-    with pytest.raises(InputError, match="unfinished run with another --config"):
-        train.main([*options, f"--output={killed}"])
-    path.write_text(config)
-    train.main([*options, f"--output={killed}"])
-    assert "Resuming sparse after step 2" in capsys.readouterr().err
-
-    train.main([*options, f"--output={whole}"])
-    assert runs(killed) == runs(whole)
-    assert_same_parameters(*(models.from_pretrained(each / "model") for each in (killed, whole)))
+    assert {path.name for path in tmp_path.glob(".*")} <= {".lock"}
 
 
 @pytest.mark.slow
@@ -234,7 +168,7 @@ def test_a_model_that_gives_nan_is_not_saved(dense_folder, tmp_path, monkeypatch
     monkeypatch.setattr(convert.metrics, "loss", lambda *_: {"loss": np.nan})
     with pytest.raises(InputError, match="perplexity is nan for 'dense'"):
         convert.main([*SMALL, f"--model={dense_folder}", f"--output={tmp_path}"])
-    assert not any(tmp_path.iterdir())
+    assert not (tmp_path / "config.json").exists()
 
 
 @pytest.mark.parametrize(
@@ -271,5 +205,5 @@ def test_an_empty_folder_gets_one_line(tmp_path):
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 1
     assert "1 data shard(s) and 4 of sequence" in result.stdout
-    assert result.stderr.splitlines()[-1].startswith("error: found no text in")
+    assert result.stderr.splitlines()[-1].startswith("error: cannot tokenise")
     assert "Traceback" not in result.stderr

@@ -1,0 +1,73 @@
+"""Several processes as one run: they start together, the first one writes, and an error ends all.
+
+They meet through the coordinator's key-value store, where a wait may last as long as tokenising.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax._src.distributed import global_state  # JAX has no public name for its client.
+
+_FOREVER = 2**31 - 1  # milliseconds
+_meetings = itertools.count()
+_state: Any = global_state
+
+
+def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    """Connect to the other processes, if there are any. No other use of JAX may come first."""
+    # Unless a method is named, JAX also looks for a cloud's metadata server.
+    method, launched = "deactivate", "1"
+    if "OMPI_COMM_WORLD_SIZE" in os.environ:
+        method, launched = "ompi", os.environ["OMPI_COMM_WORLD_SIZE"]
+    elif "SLURM_STEP_NODELIST" in os.environ:  # `srun` sets it, and `sbatch` alone does not
+        method, launched = "slurm", os.getenv("SLURM_NTASKS", "1")
+    if coordinator or process_id is not None or int(processes or launched) > 1:
+        own = coordinator if str(coordinator).startswith(("127.", "localhost:")) else None
+        jax.distributed.initialize(
+            coordinator, processes, process_id, None, method, coordinator_bind_address=own
+        )
+        _listener.start()
+    if jax.process_index():
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+
+
+def on_first(action: Callable[[], Any] = lambda: None) -> Any:
+    """The first process calls `action`, and all wait for its result, which must fit in JSON."""
+    if jax.process_count() == 1:
+        return action()
+    _state.client.wait_at_barrier(key := f"first-{next(_meetings)}", _FOREVER)
+    if jax.process_index() == 0:
+        _state.client.key_value_set(key, json.dumps(action()))
+    return json.loads(_state.client.blocking_key_value_get(key, _FOREVER))
+
+
+def leave(status: int, message: str = "") -> None:
+    """Unless `status` is 0, every process prints the message and exits, whatever it is doing."""
+    if _listener.is_alive():
+        if status == 0:
+            on_first()
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # Another process was sooner.
+            _state.client.key_value_set("end", json.dumps([status, message]))
+        _listener.join()
+
+
+def _listen() -> None:
+    status, message = json.loads(_state.client.blocking_key_value_get("end", _FOREVER))
+    if status:
+        sys.stdout.flush()
+        print(message, file=sys.stderr, flush=True)
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # A process may have died.
+            _state.client.wait_at_barrier("told", 10_000)
+        time.sleep(jax.process_index() == 0)  # The others abort if the coordinator goes first.
+        os._exit(status)
+
+
+_listener = threading.Thread(target=_listen, daemon=True)
