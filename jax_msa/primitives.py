@@ -11,12 +11,22 @@ the batch axis.
 `blocks` is `[B, T, H, K]` int32, where `H` is the number of index heads. Each row holds distinct
 document-relative block ids, none after the query's own block, in any order, and -1 in unused
 slots. `None` stands for every visible key.
+
+NaN and infinity stay in their own document, provided that `attend` gets finite values and
+`gradients` gets finite keys and values. `jax_msa.quarantine` makes them so.
 """
 
 import dataclasses
 from typing import Any, NamedTuple, Protocol
 
 import jax
+
+FEW_QUERIES = 16
+"""With up to this many queries in a batch row, `attend` reads each query's blocks for it alone.
+
+Its values then need not be finite, which spares a decoding step a pass over all of them. With more
+queries, it pays to sort them, and to load a block once for all that selected it.
+"""
 
 
 class Visibility(NamedTuple):

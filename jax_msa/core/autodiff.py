@@ -16,7 +16,8 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax_msa.core.forwarding import mapped_together, prefer_by_product
 from jax_msa.core.promotion import usual_promotion
 from jax_msa.core.remat import CONTEXT
-from jax_msa.primitives import LossCotangent, OutputCotangent, Primitives, Visibility
+from jax_msa.primitives import FEW_QUERIES, LossCotangent, OutputCotangent, Primitives, Visibility
+from jax_msa.quarantine import finite, quarantine, spoil
 
 
 class Static(NamedTuple):
@@ -27,6 +28,7 @@ class Static(NamedTuple):
     scale: float
     index_scale: float
     deterministic: bool
+    packed: bool  # Whether a row may hold several documents.
 
 
 class Inputs(NamedTuple):
@@ -77,6 +79,8 @@ def attention(
     static: Static, inputs: Inputs, blocks: jax.Array | None, visibility: Visibility
 ) -> Outputs:
     """Attention over `blocks`, or over all visible keys if that is None."""
+    if blocks is None or blocks.shape[1] > FEW_QUERIES:
+        inputs = _quarantined(static, inputs)
     return _evaluate(static, inputs, blocks, visibility, with_index_lse=False)[0]
 
 
@@ -103,6 +107,13 @@ def divergence(
         index_scale=static.index_scale,
     )
     return jnp.where(index_lse == -jnp.inf, 0, cross + mass * index_lse + (1 - mass)), index_lse
+
+
+def _quarantined(static: Static, inputs: Inputs) -> Inputs:
+    if not static.packed:
+        return inputs
+    key, value = quarantine(inputs.key, inputs.value)
+    return inputs._replace(key=key, value=value, index_key=jax.tree.map(spoil, inputs.index_key))
 
 
 def _evaluate(
@@ -144,7 +155,9 @@ def _evaluate(
 def _forward(static: Static, *primals: Any) -> tuple[Outputs, Residuals]:
     inputs, blocks, visibility = custom_vjp_primal_tree_values(primals)
     perturbed = [primal is not None and primal.perturbed for primal in primals[0]]
-    outputs, index_lse = _evaluate(static, inputs, blocks, visibility, any(perturbed[3:]))
+    outputs, index_lse = _evaluate(
+        static, _quarantined(static, inputs), blocks, visibility, any(perturbed[3:])
+    )
     # The placeholders are arrays that are saved anyway, so they take no memory.
     out = outputs.out if any(perturbed[:3]) else outputs.lse
     index_lse = outputs.out if index_lse is None else index_lse
@@ -156,6 +169,10 @@ def _backward(static: Static, saved: Residuals, cotangents: Any) -> tuple[Any, N
     d_out, d_lse, d_divergence = (
         None if isinstance(cotangent, SymbolicZero) else cotangent for cotangent in cotangents
     )
+    if static.packed:  # The saved LSEs bring any NaN in these to their own document.
+        query, key, value, index_query, index_key = saved.inputs
+        key, value, index_key = jax.tree.map(finite, (key, value, index_key))
+        saved = saved._replace(inputs=Inputs(query, key, value, index_query, index_key))
     output = _output_cotangent(saved, d_out, d_lse)
     loss = _loss_cotangent(saved, d_divergence)
     if output is None and loss is None:

@@ -76,6 +76,7 @@ def _run(
         _scale(options.scale, inputs.query),
         _scale(options.index_scale, inputs.index_query),
         options.deterministic,
+        packed=operands.segment_ids is not None,
     )
     out, lse, divergence = autodiff.attention(static, inputs, blocks, visibility)
     loss = None if divergence is None else divergence.mean(axis=2)

@@ -9,7 +9,7 @@ from jax_msa.cuda.key_major.branch import Branch
 from jax_msa.cuda.key_major.plan import Plan, check_rows
 from jax_msa.cuda.key_major.work_list import Round, WorkList
 from jax_msa.cuda.runtime.kernel import InPlace
-from jax_msa.primitives import Visibility
+from jax_msa.primitives import FEW_QUERIES, Visibility
 
 
 def attend(
@@ -25,7 +25,7 @@ def attend(
     check_rows(query, key)
     if blocks is None:
         return query_major.attend_densely(query, key, value, visibility, scale)
-    run = decode.attend if decode.serves(query, blocks) else _attend_sparsely
+    run = decode.attend if query.shape[1] <= FEW_QUERIES else _attend_sparsely
     return run(query, key, value, blocks, visibility, block_size, scale)
 
 

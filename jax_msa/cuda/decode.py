@@ -5,18 +5,11 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
-from jax_msa.cuda import tuning
 from jax_msa.cuda.key_major.branch import LOG2_E, key_windows
+from jax_msa.cuda.key_major.plan import check_count
 from jax_msa.cuda.runtime.kernel import Fresh, Kernel
 from jax_msa.kernels.abi import COMBINE_CHANNELS, DECODE_COMBINE_THREADS
 from jax_msa.primitives import Visibility
-
-
-def serves(query: jax.Array, blocks: jax.Array) -> bool:
-    return (
-        query.shape[1] <= tuning.MOST_DECODE_QUERIES
-        and query.nbytes * blocks.shape[-1] <= tuning.MOST_DECODE_PARTIAL_BYTES
-    )
 
 
 def attend(
@@ -32,6 +25,7 @@ def attend(
     _, keys, key_heads, _ = key.shape
     _, _, index_heads, slots = blocks.shape
     heads, rows = max(index_heads, key_heads), batch * queries * query_heads
+    check_count(query, rows * slots, "partial outputs")
     partials = Kernel("decode", query.dtype, {"head_size": size, "block_size": block_size})(
         (batch * queries * heads, slots, 1),
         query=query,

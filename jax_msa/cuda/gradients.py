@@ -15,6 +15,7 @@ from jax_msa.cuda.key_major.branch import (
     teacher_probabilities,
     work_list,
 )
+from jax_msa.cuda.key_major.scaling import Documents
 from jax_msa.cuda.key_major.work_list import Round, Rounds
 from jax_msa.cuda.runtime.kernel import Argument, InPlace
 from jax_msa.kernels.key_major.tiles import gradient_window
@@ -42,8 +43,14 @@ class RowScalars(NamedTuple):
     """The norms of the index query, and the index scores' LSE in base 2."""
 
     @classmethod
-    def of(cls, operands: BackwardOperands) -> "RowScalars":
+    def of(cls, operands: BackwardOperands, index_heads: int) -> "RowScalars":
         query, _, lse, output, loss = operands
+        if output is not None:
+            # The kernel tells by the LSE which rows may hold NaN, and gathers a group as a whole.
+            is_finite = jnp.isfinite(lse) & jnp.isfinite(output.delta)
+            is_finite = is_finite.reshape(*lse.shape[:2], index_heads, -1).all(3)
+            is_finite = jnp.repeat(is_finite, lse.shape[2] // index_heads, axis=2)
+            lse = jnp.where(is_finite | (lse == -jnp.inf), lse, jnp.nan)
         return cls(
             scaled_lse(lse, query),
             output and (scaling.row_norms(query), scaling.row_norms(output.d_out)),
@@ -65,7 +72,7 @@ class _BranchGradient:
     def __init__(
         self,
         branch: Branch,
-        key_limit: jax.Array,
+        documents: Documents,
         score_bounds: jax.Array,
         query_norms: jax.Array,
         scale: float,
@@ -76,21 +83,29 @@ class _BranchGradient:
 
         A NaN among the scores shows in `lse`, and must show in the integer sums' bounds too.
         """
-        self._has_nan = sum(jnp.isnan(each).any((1, 2)) for each in lse) > 0
         self.branch, self.scale, self.deterministic = branch, scale, deterministic
-        self.dscore_scale = jnp.ones(len(branch.query), jnp.float32)
+        self._documents = documents
+        self._has_nan = sum(jnp.isnan(each).any(2, keepdims=True) for each in lse) > 0
+        # The factor for dS, by query and by key.
+        self.query_scales = jnp.ones(branch.query.shape[:2], jnp.float32)
+        self.key_scales = jnp.ones(branch.key.shape[:2], jnp.float32)
         if branch.query.dtype == jnp.float16:
-            self.dscore_scale = scaling.dscore_scale(
-                scaling.largest(score_bounds), branch.key, key_limit
+            table = scaling.dscore_scale(
+                documents.largest_of_queries(score_bounds), documents.largest_of_keys(branch.key)
             )
+            self.query_scales = documents.for_queries(table)
+            self.key_scales = documents.for_keys(table)
         self.key_sums: list[scaling.KeySum] = []
-        bounds = score_bounds * query_norms * self.dscore_scale[:, None, None]
-        self.add_key_sum(scale / self.dscore_scale, bounds)
+        bounds = score_bounds * query_norms * self.query_scales[..., None]
+        self.add_key_sum(scale / self.key_scales, bounds)
 
     def add_key_sum(self, factor: jax.Array, row_bounds: jax.Array) -> None:
-        bound = jnp.where(self._has_nan, jnp.nan, row_bounds.sum((1, 2)))
-        shape = self.branch.key.shape
-        self.key_sums.append(scaling.KeySum(shape, factor, bound if self.deterministic else None))
+        bound = None
+        if self.deterministic:
+            documents, (_, tokens, heads) = self._documents, row_bounds.shape
+            largest = documents.largest_of_queries(jnp.where(self._has_nan, jnp.nan, row_bounds))
+            bound = documents.for_keys(largest) * float(tokens * heads)
+        self.key_sums.append(scaling.KeySum(self.branch.key.shape, factor, bound))
         self.accumulator_scales = jnp.stack(
             [each.accumulator_scale for each in self.key_sums], axis=1
         )
@@ -115,7 +130,7 @@ class _BranchGradient:
             key_sums=InPlace(sums.keys),
             **arguments,
         )
-        partials, scales = results["partials"], self.scale / self.dscore_scale
+        partials, scales = results["partials"], self.scale / self.query_scales
         if work.buckets is None:
             d_query = branch.combine(work, partials, sums.query, scales)
         else:
@@ -153,8 +168,9 @@ def gradients(
         blocks = halves(blocks)
     edges = work_list(query, key, heads, blocks, visibility, window, tuning.BACKWARD_EDGES)
     d_queries = jax.tree.map(lambda a: lax.empty(a.shape, a.dtype), differentiated(operands))
+    rows, documents = RowScalars.of(operands, heads), Documents.of(visibility, key.shape[1])
     return gradients_over(
-        edges, operands, RowScalars.of(operands), d_queries, scale, index_scale, deterministic
+        edges, operands, rows, documents, d_queries, scale, index_scale, deterministic
     )
 
 
@@ -162,6 +178,7 @@ def gradients_over(
     edges: Rounds,
     operands: BackwardOperands,
     rows: RowScalars,
+    documents: Documents,
     d_queries: QueryGradients,
     scale: float,
     index_scale: float,
@@ -169,18 +186,18 @@ def gradients_over(
 ) -> Gradients:
     """The gradients from `edges`. A ring's visit adds to `d_queries`; one call overwrites them."""
     query, key, _, output, loss = operands
-    main, lse, key_limit = Branch(edges.plan, query, key), rows.lse, edges.key_limit
+    main, lse = Branch(edges.plan, query, key), rows.lse
     probability_scale = scaling.probability_scale(query.dtype)
     initial: dict[str, _Sums] = {}
 
     if output is not None:
         assert rows.main_branch is not None
         query_norms, norms = rows.main_branch
-        value_norm = scaling.largest(scaling.row_norms(scaling.seen(output.value, key_limit)))
-        bounds = norms * value_norm[:, None, None] + jnp.abs(output.delta)
-        d_main = _BranchGradient(main, key_limit, bounds, query_norms, scale, deterministic, (lse,))
+        value_norm = documents.largest_of_keys(scaling.row_norms(output.value))
+        bounds = norms * documents.for_queries(value_norm)[..., None] + jnp.abs(output.delta)
+        d_main = _BranchGradient(main, documents, bounds, query_norms, scale, deterministic, (lse,))
         d_main.add_key_sum(
-            jnp.full_like(d_main.dscore_scale, 1 / probability_scale), norms * probability_scale
+            jnp.full_like(d_main.key_scales, 1 / probability_scale), norms * probability_scale
         )
         initial["main"] = d_main.initial(d_queries[0])
     if loss is not None:
@@ -189,7 +206,7 @@ def gradients_over(
         index = Branch(edges.plan, loss.index_query, loss.index_key)
         d_index = _BranchGradient(
             index,
-            key_limit,
+            documents,
             2 * jnp.abs(loss.d_loss),
             index_query_norms,
             index_scale,
@@ -198,7 +215,7 @@ def gradients_over(
         )
         d_loss = loss.d_loss
         if query.dtype == jnp.float16:
-            d_loss *= d_index.dscore_scale[:, None, None]
+            d_loss *= d_index.query_scales[..., None]
         initial["index"] = d_index.initial(d_queries[1])
 
     def run(work: Round, sums: dict[str, _Sums]) -> dict[str, _Sums]:
@@ -209,7 +226,7 @@ def gradients_over(
         else:
             optional: dict[str, Argument] = {"teacher": main.teacher()} if loss else {}
             if query.dtype == jnp.float16:
-                optional["dscore_scales"] = d_main.dscore_scale / probability_scale
+                optional["dscore_scales"] = d_main.key_scales / probability_scale
             updated["main"], teacher = d_main.add_round(
                 "backward",
                 work,

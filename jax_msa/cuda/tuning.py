@@ -8,10 +8,6 @@ from jax_msa.kernels.abi import MOST_SPLITS, ROWS
 
 # Which kernel takes a block
 
-MOST_DECODE_QUERIES = 16
-"""With more in a batch row, loading a block once for all that selected it pays for a work list."""
-MOST_DECODE_PARTIAL_BYTES = 256 << 20
-"""The decoding kernels hold every partial output at once."""
 SHARED_FRACTION = 0.58
 """A tile computes a window for all its rows, which pays if this fraction of them selected it."""
 

@@ -11,7 +11,15 @@ import jax.numpy as jnp
 from jax.scipy.special import xlogy
 
 from jax_msa.manual_axes import varying_like
-from jax_msa.primitives import Gradients, LossCotangent, LossTerms, OutputCotangent, Visibility
+from jax_msa.primitives import (
+    FEW_QUERIES,
+    Gradients,
+    LossCotangent,
+    LossTerms,
+    OutputCotangent,
+    Visibility,
+)
+from jax_msa.quarantine import finite, quarantine
 from jax_msa.xla import few_queries
 from jax_msa.xla.rows import add, read, wide_dtype, write
 from jax_msa.xla.tiles import Tile, for_each_tile
@@ -41,9 +49,12 @@ def attend(
 
     def step(state: tuple[jax.Array, Softmax], tile: Tile) -> tuple[jax.Array, Softmax]:
         out, softmax = state
-        logits = _logits(read(query, tile.queries), _read_keys(key, tile), tile, scale)
+        k, v = _read_keys(key, tile), _read_keys(value, tile)
+        if shape[1] <= FEW_QUERIES:
+            k, v = quarantine(k, v)
+        logits = _logits(read(query, tile.queries), k, tile, scale)
         softmax, weights, rescale = _online_softmax(softmax, tile, logits)
-        added = jnp.einsum("bhrcgw,bhwcd->bhrcgd", weights, _read_keys(value, tile))
+        added = jnp.einsum("bhrcgw,bhwcd->bhrcgd", weights, v)
         so_far = read(out, tile.queries) * rescale[..., None]
         return write(out, tile.queries, so_far + added), softmax
 
@@ -220,13 +231,16 @@ def _main_contributions(
     tile: Tile,
     scale: float,
 ) -> Contributions:
-    d_out = read(output.d_out, tile.queries)
+    d_out, delta = read(output.d_out, tile.queries), read(output.delta, tile.queries)[..., None]
     d_weights = jnp.einsum("bhrcgd,bhwcd->bhrcgw", d_out, _read_keys(output.value, tile))
-    d_logits = weights * (d_weights - read(output.delta, tile.queries)[..., None]) * scale
+    # A row's NaN must reach the keys that it attends to and no others, so it goes by the weights.
+    attended = tile.attended[:, :, :, None, None]
+    d_logits = jnp.where(attended, weights * (d_weights - delta) * scale, 0)
+    weights = jnp.where(attended, jnp.where(jnp.isfinite(delta), weights, jnp.nan), 0)
     return {
         "query": (tile.queries, jnp.einsum("bhrcgw,bhwcd->bhrcgd", d_logits, k)),
-        "key": (tile.keys, jnp.einsum("bhrcgw,bhrcgd->bhwcd", d_logits, q)),
-        "value": (tile.keys, jnp.einsum("bhrcgw,bhrcgd->bhwcd", weights, d_out)),
+        "key": (tile.keys, jnp.einsum("bhrcgw,bhrcgd->bhwcd", d_logits, finite(q))),
+        "value": (tile.keys, jnp.einsum("bhrcgw,bhrcgd->bhwcd", weights, finite(d_out))),
     }
 
 
@@ -236,9 +250,10 @@ def _index_contributions(
     q, k = read(loss.index_query, tile.queries), read(loss.index_key, tile.keys)
     student = _probabilities(_index_scores(q, k, tile, scale), read(loss.index_lse, tile.queries))
     d_scores = (student - teacher) * read(loss.d_loss, tile.queries)[..., None] * scale
+    d_scores = jnp.where(tile.attended, d_scores, 0)
     return {
         "index_query": (tile.queries, jnp.einsum("bhrw,bhwd->bhrd", d_scores, k)),
-        "index_key": (tile.keys, jnp.einsum("bhrw,bhrd->bhwd", d_scores, q)),
+        "index_key": (tile.keys, jnp.einsum("bhrw,bhrd->bhwd", d_scores, finite(q))),
     }
 
 

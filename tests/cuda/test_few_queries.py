@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_msa.cuda import tuning
 from tests.support import cases, judge, programs, reference
 from tests.support.configurations import BY_NAME, CONFIGURATIONS, GROUP4, GROUP16
 
@@ -68,18 +67,6 @@ def chunk(case, start, tokens):
 )
 def test_an_offset_for_each_row_and_nan_in_the_tails(configuration, tokens, implementation):
     check(draw(configuration, tokens), implementation)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("configuration", "tokens"), [(GROUP4, 1), (GROUP16, 8)])
-def test_a_batch_too_large_for_the_decoding_kernels(configuration, tokens, monkeypatch):
-    """The forward pass of training then gets spans of a few tokens, and lists in no order."""
-    monkeypatch.setattr(tuning, "MOST_DECODE_PARTIAL_BYTES", 0)
-    jax.clear_caches()
-    try:
-        check(draw(configuration, tokens), "cuda")
-    finally:
-        jax.clear_caches()
 
 
 @pytest.mark.parametrize("tokens", [1, 4])

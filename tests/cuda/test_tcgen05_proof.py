@@ -7,7 +7,7 @@ import pytest
 pytest.importorskip("sentryward")
 
 from jax_msa.kernels.device import tcgen05
-from jax_msa.kernels.device.pipeline import Barrier, BarrierRing
+from jax_msa.kernels.device.pipeline import Barrier, StageBarriers
 from jax_msa.kernels.selection.tcgen05_scoring import Tcgen05Scorer
 from tests.cuda.proof import Shape, verify
 
@@ -42,7 +42,7 @@ def nothing(*_):
 
 
 ORDERING_FAULTS = {
-    "buffers are reused early": (BarrierRing, "wait_for_reuse", nothing),
+    "buffers are reused early": (StageBarriers, "wait_for_reuse", nothing),
     "products are announced early": (tcgen05, "arrive_when_done", Barrier.arrive_each),
     "nobody waits for data": (Barrier, "wait", nothing),
     "tensor memory is not freed": (tcgen05, "free", nothing),

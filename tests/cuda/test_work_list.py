@@ -153,13 +153,24 @@ def test_keys_are_counted_with_their_own_heads():
 @pytest.mark.parametrize("magnitude", [1e-20, 1.0, 1e20])
 def test_integer_sums_come_back_as_the_gradient(magnitude):
     wanted = np.random.default_rng(0).standard_normal((1, 3, 2, 16)) * magnitude
-    key_sum = scaling.KeySum(wanted.shape, jnp.ones(1), jnp.full(1, 1e6 * magnitude))
-    integers = np.rint(wanted * float(key_sum.accumulator_scale[0])).astype(np.int64)
+    key_sum = scaling.KeySum(wanted.shape, jnp.ones((1, 3)), jnp.full((1, 3), 1e6 * magnitude))
+    integers = np.rint(wanted * float(key_sum.accumulator_scale[0, 0])).astype(np.int64)
     stored = np.ascontiguousarray(integers.reshape(1, 3, 2, 2, 4, 2).swapaxes(-1, -2))
     words = stored.view(np.int32).reshape(key_sum.zeros(1)[:, 0].shape)
     np.testing.assert_allclose(key_sum.gradient(jnp.asarray(words)), wanted, rtol=1e-6)
 
 
 def test_integer_sums_report_a_nan_input():
-    key_sum = scaling.KeySum((1, 1, 1, 8), jnp.ones(1), jnp.full(1, jnp.nan))
+    key_sum = scaling.KeySum((1, 1, 1, 8), jnp.ones((1, 1)), jnp.full((1, 1), jnp.nan))
     assert np.isnan(key_sum.gradient(key_sum.zeros(1)[:, 0])).all()
+
+
+def test_each_document_has_bounds_of_its_own():
+    """The first begins before the keys, key 5 has no query, and one query sees nothing."""
+    visibility = Visibility(jnp.int32([[-2, 3, 3, 6, 9]]), jnp.int32([[2, 3, 4, 6, 9]]))
+    documents = scaling.Documents.of(visibility, 8)
+    table = documents.largest_of_keys(jnp.float32([[2, -3, 0, np.nan, 1, 99, 5, np.inf]]))
+    np.testing.assert_array_equal(documents.for_queries(table), [[3, np.nan, np.nan, 5, 1]])
+    at_hand = scaling.Documents.of(visibility, 8, places=jnp.int32([[6, 7, 8, 1]]))
+    table = at_hand.largest_of_queries(jnp.float32([[2, 3, 4, 5, 6]]))
+    np.testing.assert_array_equal(at_hand.for_keys(table), [[5, 1, 1, 2]])

@@ -105,7 +105,7 @@ class Branch:
     def combine(
         self, work: Round, partials: jax.Array, out: jax.Array, scales: jax.Array
     ) -> jax.Array:
-        """Sums the round's partials into its rows of `out`, times each batch row's scale."""
+        """Sums the round's partials into its rows of `out`, times each token's scale."""
         options = {"head_size": self.head_size, "group": self.group}
         threads = self.plan.span_length * self.group * self.head_size // COMBINE_CHANNELS
         return Kernel("combine", self.query.dtype, options)(

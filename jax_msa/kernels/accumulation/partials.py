@@ -40,7 +40,7 @@ class Accumulate(DeviceKernel):
         partial_lse: Global | None = None,
         **buckets: Global,
     ) -> None:
-        """Gradients come with a factor for each batch row, and outputs with their `partial_lse`."""
+        """Gradients come with a factor for each token, and outputs with their `partial_lse`."""
         span, width = Span(work), self.head_size + (LSE_CHANNELS if partial_lse else 0)
         edges = BucketList(Buckets(**buckets), span.number, work.capacity)
         row_threads = self.head_size // COMBINE_CHANNELS
@@ -65,8 +65,8 @@ class Accumulate(DeviceKernel):
                 old = [value * old_weight for value in old]
             else:
                 assert accumulator_scales is not None
+                new_weight = (accumulator_scales + (span.first_token + token)).load(Float32)
                 new = self._sum(own_partials, batches)
-                new_weight = (accumulator_scales + span.batch).load(Float32)
 
             pairs = zip(_in_natural_order(new), old, strict=True)
             values = [ptx.fma(value, new_weight, so_far) for value, so_far in pairs]

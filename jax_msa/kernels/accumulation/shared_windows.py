@@ -16,8 +16,8 @@ from jax_msa.kernels.device.memory import Global, SharedMemory
 from jax_msa.kernels.device.pipeline import specialize
 from jax_msa.kernels.query_major.consumer import Consumer
 from jax_msa.kernels.query_major.forward import CONSUMER_REGISTERS, TileKernel, own_items
-from jax_msa.kernels.query_major.producer import Operands, Producer
-from jax_msa.kernels.query_major.ring import CONSUMERS, Rings
+from jax_msa.kernels.query_major.producer import Producer, TileOperands
+from jax_msa.kernels.query_major.stages import CONSUMERS, Pipelines
 
 PLACE_WORDS = len(abi.SharedWindowPlace._fields)
 NO_KEY_LIMIT = 2**31 - 1
@@ -38,11 +38,14 @@ class SharedWindows(TileKernel):
         totals: Global,
         **fields: Any,
     ) -> None:
-        """Takes the fields of `abi.Buckets` and of `Operands`.
+        """Takes the fields of `abi.Buckets` and of `TileOperands`.
 
         The grid's second axis counts index heads, and its third batch rows. Each pair has a list.
         """
-        rings, operands = Rings.fit(shared, self.head_size, self.shared_budget), Operands(**fields)
+        pipelines, operands = (
+            Pipelines.fit(shared, self.head_size, self.shared_budget),
+            TileOperands(**fields),
+        )
 
         def windows() -> BucketList:
             _, index_head, batch = cute.arch.block_idx()
@@ -50,8 +53,10 @@ class SharedWindows(TileKernel):
             return BucketList(abi.Buckets(items, starts, bounds), number, list_size, self._words)
 
         specialize(
-            lambda: self._produce(rings, operands, windows()),
-            lambda number: self._consume(rings, operands, windows().count, number, scale, totals),
+            lambda: self._produce(pipelines, operands, windows()),
+            lambda number: self._consume(
+                pipelines, operands, windows().count, number, scale, totals
+            ),
             CONSUMERS,
             CONSUMER_REGISTERS,
         )
@@ -60,10 +65,10 @@ class SharedWindows(TileKernel):
     def _words(self) -> int:
         return PLACE_WORDS + abi.shared_window_words(self.group)
 
-    def _produce(self, rings: Rings, operands: Operands, windows: BucketList) -> None:
+    def _produce(self, pipelines: Pipelines, operands: TileOperands, windows: BucketList) -> None:
         _, index_head, batch = cute.arch.block_idx()
         with when(ptx.warp() == 0):
-            producer = Producer(rings, operands, **self.sizes)
+            producer = Producer(pipelines, operands, **self.sizes)
             for item in own_items(windows.count * operands.parts):
                 bucket, part = ptx.divide(item, operands.parts)
                 begin, end = windows.item_range(bucket)
@@ -88,14 +93,14 @@ class SharedWindows(TileKernel):
 
     def _consume(
         self,
-        rings: Rings,
-        operands: Operands,
+        pipelines: Pipelines,
+        operands: TileOperands,
         tiles: Int32,
         number: Int32,
         scale: Float32,
         totals: Global,
     ) -> None:
-        consumer = Consumer(self, rings, number, scale, **self.sizes)
+        consumer = Consumer(self, pipelines, number, scale, **self.sizes)
         for _ in own_items(tiles * operands.parts):
             for row in consumer.attend_tile(operands.heads * self.group, has_partials=False):
                 total = totals.row(row.place, self.head_size + abi.LSE_CHANNELS)

@@ -15,7 +15,7 @@ from jax_msa.kernels.device.memory import (
     async_proxy_fence,
     store_shared,
 )
-from jax_msa.kernels.device.pipeline import Barrier, BarrierRing, TensorMap, eviction_policy
+from jax_msa.kernels.device.pipeline import Barrier, StageBarriers, TensorMap, eviction_policy
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Decode(DeviceKernel):
         The grid is groups by slots, and the results are `[query rows, slots, ...]`.
         """
         tiles = [shared.tile(self.block_size, 2 * self.head_size) for _ in (key, value)]
-        barriers = BarrierRing(shared, len(tiles), arrivals=1)
+        barriers = StageBarriers(shared, len(tiles), arrivals=1)
         cute.arch.mbarrier_init_fence()
         async_proxy_fence()
         cute.arch.barrier()

@@ -66,7 +66,7 @@ class Barrier:
         asm("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", inputs=[self.address])
 
 
-class BarrierRing:
+class StageBarriers:
     """A barrier for each of `stages` buffers that are used in turn."""
 
     def __init__(self, shared: SharedMemory, stages: int, arrivals: int):
@@ -77,7 +77,7 @@ class BarrierRing:
             asm(f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", inputs=[address])
 
     def __getitem__(self, use: Int32) -> Barrier:
-        """The phase that ends with use number `use` of the ring."""
+        """The phase that ends with use number `use` of the buffers."""
         lap, stage = ptx.divide(use, self.stages)
         return Barrier(self._address + 8 * stage, lap & 1)
 

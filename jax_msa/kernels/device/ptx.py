@@ -73,6 +73,10 @@ def maximum(a: Float32, b: Float32 | float) -> Float32:
     return compute("max.f32", Float32, a, Float32(b))
 
 
+def is_finite(value: Float32) -> Boolean:
+    return compute("testp.finite.f32", Boolean, value)
+
+
 def add(a: Float32, b: Float32) -> Float32:
     return a + b
 

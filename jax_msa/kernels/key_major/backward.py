@@ -6,7 +6,7 @@ from functools import partial
 from cutlass import Float32, Int32
 
 from jax_msa.kernels.abi import ROWS
-from jax_msa.kernels.device import ptx, softmax
+from jax_msa.kernels.device import fragments, ptx, softmax
 from jax_msa.kernels.device.flow import when
 from jax_msa.kernels.device.memory import Global, SharedMemory
 from jax_msa.kernels.device.pipeline import TensorMap
@@ -40,7 +40,7 @@ class Backward(GradientKernel):
         dscore_scales: Global | None = None,
         teacher: Global | None = None,
     ) -> None:
-        """`dscore_scales` has, for each batch row, a factor that fits dS into float16."""
+        """`dscore_scales`, `[B, length]`, has for each key a factor that fits dS into float16."""
         head_sums = HeadSums(self, shared) if teacher else None
         d_query = QueryGradient(self, shared)
         stream = self.stream(shared, Sources([key, value], [query, d_out], [lse, delta]))
@@ -73,13 +73,15 @@ class Backward(GradientKernel):
         teacher: Global | None,
     ) -> None:
         matrix, portion, span = self.matrix, self.portion(consumer), Span(work)
-        dscore_scale = (dscore_scales + span.batch).load(Float32) if dscore_scales else None
         partials = partials.row(span.scratch_offset, self.group * self.head_size)
         for window, steps in stream.windows():
             d_keys, d_values = portion.zeros(), portion.zeros()
+            factors = dscore_scales and portion.per_key(
+                dscore_scales.row(span.batch, key_sums.length), window
+            )
             for step in steps:
                 queries, d_outs = step.rows
-                weights, d_scores = self._score_gradients(step, portion.band, scale, dscore_scale)
+                weights, d_scores = self._score_gradients(step, portion.band, scale, factors)
                 sums = head_sums.start(weights) if head_sums else None
                 matrix.start(weights, portion.of(d_outs), into=d_values)
                 d_query.store_dscores(d_scores, step, portion)
@@ -93,21 +95,22 @@ class Backward(GradientKernel):
             self.flush(work, window, portion, key_sums, d_keys, d_values)
 
     def _score_gradients(
-        self, step: Step, band: Int32, scale: Float32, dscore_scale: Float32 | None
+        self, step: Step, band: Int32, scale: Float32, factors: list[Float32] | None
     ) -> tuple[list[Int32], list[Int32]]:
         """P and dS for 64 of the keys, transposed and packed."""
         matrix, (queries, d_outs), (keys, values) = self.matrix, step.rows, step.keys
-        scores = matrix.start(keys.band(band, ROWS), queries.T)
-        d_weights = matrix.start(values.band(band, ROWS), d_outs.T)
+        # The scores become P in place, and dP becomes dS.
+        weights = matrix.start(keys.band(band, ROWS), queries.T)
+        d_scores = matrix.start(values.band(band, ROWS), d_outs.T)
         lse = step.column_scalars(0)
-        matrix.finish(scores, pending=1)
-        with when(step.masked):
-            step.mask_transposed(scores, band, -ptx.INFINITY)
-        weights = softmax.probabilities(scores, scale, lse)
+        matrix.finish(weights, pending=1)
+        weights.assign(softmax.probabilities(weights, scale, lse))
         deltas = step.column_scalars(1)
-        matrix.finish(d_weights)
-        terms = zip(weights, d_weights, deltas, strict=True)
-        d_scores = [weight * (d_weight - delta) for weight, d_weight, delta in terms]
-        if dscore_scale is not None:
-            d_scores = [d_score * dscore_scale for d_score in d_scores]
-        return ptx.pack(self.dtype, weights), ptx.pack(self.dtype, d_scores)
+        matrix.finish(d_scores)
+        terms = zip(weights, d_scores, deltas, strict=True)
+        d_scores.assign(weight * (d_weight - delta) for weight, d_weight, delta in terms)
+        if factors:
+            d_scores.assign(each * factors[fragments.half_of(i)] for i, each in enumerate(d_scores))
+        with when(step.masked):  # Last, so that no NaN reaches another document's keys.
+            step.mask_transposed(band, weights, d_scores)
+        return ptx.pack(self.dtype, list(weights)), ptx.pack(self.dtype, list(d_scores))

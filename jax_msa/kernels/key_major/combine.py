@@ -34,12 +34,13 @@ class Combine(DeviceKernel):
         out: Global,
         accumulator_scales: Global,
     ) -> None:
-        """`accumulator_scales` has a factor for each batch row."""
+        """`accumulator_scales` has a factor for each token, `[B, T]`."""
         span = Span(work)
         index = cute.arch.block_idx()[0] * self.threads + ptx.thread()
         row, part = ptx.divide(index, self.head_size // COMBINE_CHANNELS)
         token, head = ptx.divide(row, self.group)
         present, channel = token < span.tokens, part * COMBINE_CHANNELS
+        scale = (accumulator_scales + (span.first_token + token)).load(Float32, present)
         sums = Registers(Float32, COMBINE_CHANNELS, 0.0)
 
         for first in run_time_range(span.first_slot, span.end_slot, BATCH):
@@ -57,7 +58,6 @@ class Combine(DeviceKernel):
                     pairs = zip(ptx.unpack(self.dtype, words), sums, strict=True)
                     sums.assign(value + so_far for value, so_far in pairs)
 
-        scale = (accumulator_scales + span.batch).load(Float32)
         words = fragments.transpose_in_quad(ptx.pack(self.dtype, [value * scale for value in sums]))
         target = span.first_row(token, self.group) + head
         (out.row(target, self.head_size) + channel).store(words, present)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from cutlass import Boolean, Int32, cute
+from cutlass import Boolean, Float32, Int32, cute
 
 from jax_msa.kernels.abi import ROWS, pack_range, range_first, range_length
 from jax_msa.kernels.device import ptx
@@ -20,6 +20,9 @@ from jax_msa.kernels.key_major.stream import (
     Step,
     Stream,
 )
+
+_ZEROS = -ROWS
+"""A row that is out of bounds, and so reads as zeros."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,16 @@ class _Row:
         self.used = edge >= 0
         self.partial_row = ptx.where(self.used, edge * group + self.head, -1)
         source = span.first_row(edge & (work.span_length - 1), group) + self.head
-        self.source = ptx.where(self.used, source, -ROWS)  # Out of bounds, which reads as zeros.
+        self.source = self.scalar_source = ptx.where(self.used, source, _ZEROS)
+
+    def blank_unless_finite(self, lse: Global, only_if: Boolean) -> None:
+        """Reads the row as zeros if its LSE is not finite, as it is if the row holds NaN.
+
+        The gradient of a window's keys is a product with all of a step's rows, and a weight of zero
+        would not keep NaN from another document's keys. The LSE still carries it to the row's own.
+        """
+        own = (lse + self.source).load(Float32, only_if & self.used)
+        self.source = ptx.where(ptx.is_finite(own), self.source, _ZEROS)
 
 
 def gather(stream: Stream, work: DeviceWorkList, span: Span, number: Int32, run: Run) -> None:
@@ -62,6 +74,9 @@ def gather(stream: Stream, work: DeviceWorkList, span: Span, number: Int32, run:
     for row in rows:
         needs_mask |= row.fits & (row.keys != whole_window)
     flags = run.edges + ptx.where(ptx.ballot(needs_mask) != 0, Int32(MASKED), 0)
+    if stream.schedule.cooperative:  # A gradient kernel.
+        for row in rows:  # One that sees the whole window meets no other document's keys.
+            row.blank_unless_finite(sources.scalars[0], row.keys != whole_window)
     header = Header(run.window_number, run.window, run.cursor, flags)
     step, filled = Step(stream, number, header), stream.filled[number]
     teacher_corner = [span.scratch_offset + run.cursor, Int32(0)]
@@ -101,7 +116,7 @@ def _store_metadata(stream: Stream, step: Step, rows: list[_Row]) -> None:
         ptx.asm("st.shared.u16 [$0], $1;", inputs=[place, ptx.where(row.used, bounds, 0)])
         for table, scalars in enumerate(stream.sources.scalars):
             target = metadata + SCALARS + 4 * (ROWS * table + row.index)
-            copy_by_thread(target, scalars, row.source, 4)
+            copy_by_thread(target, scalars, row.scalar_source, 4)
 
 
 def _boxes(

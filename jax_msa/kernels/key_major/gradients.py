@@ -36,12 +36,20 @@ class Portion(NamedTuple):
     def zeros(self) -> Registers:
         return Registers(Float32, self.channels // 2, 0.0)
 
+    def own_keys(self, window: Int32) -> list[Int32]:
+        """The thread's two keys. A window that was moved back may begin before key 0."""
+        return [window + ROWS * self.band + fragments.own_row(half) for half in range(2)]
+
+    def per_key(self, factors: Global, window: Int32) -> list[Float32]:
+        """The entries of `factors` for the thread's two keys."""
+        return [(factors + key).load(Float32, key >= 0) for key in self.own_keys(window)]
+
 
 class KeySums(NamedTuple):
     """The array to which thread blocks add the gradients of keys, and of values if there are any.
 
-    It is `[B, 1 or 2, length, heads, head_size]`, with a factor in `scales` for each of the first
-    two axes' entries. In deterministic mode it holds 64-bit integers, which add up in any order.
+    It is `[B, 1 or 2, length, heads, head_size]`, and `scales`, `[B, 1 or 2, length]`, has each
+    key's factor. In deterministic mode it holds 64-bit integers, which add up in any order.
     """
 
     array: Global
@@ -68,18 +76,17 @@ class GradientKernel(StreamingKernel):
         *accumulators: Registers,
     ) -> None:
         """Scales each accumulator and adds it to its part of `sums`."""
-        first_key, span = window + ROWS * portion.band, Span(work)
+        span = Span(work)
         words = 2 if self.deterministic else 1
         width, add = self.head_size * words, _add_integers if self.deterministic else _add_floats
         for index, accumulator in enumerate(accumulators):
             plane = span.batch * len(accumulators) + index
-            scale = (sums.scales + plane).load(Float32)
-            for half in range(2):
-                key = first_key + fragments.own_row(half)
+            scales = portion.per_key(sums.scales.row(plane, sums.length), window)
+            for half, key in enumerate(portion.own_keys(window)):
                 row = sums.array.row(plane * sums.length + key, span.key_heads * width)
                 row += span.key_head * width + portion.slice * (portion.channels * words)
                 values = fragments.row_values(list(accumulator), half)
-                add(row, [value * scale for value in values], key >= 0)
+                add(row, [value * scales[half] for value in values], key >= 0)
 
 
 def _add_floats(row: Global, values: list[Float32], only_if: Boolean) -> None:

@@ -92,5 +92,5 @@ class IndexBackward(GradientKernel):
         terms = zip(softmax.probabilities(scores, scale, lse), teacher, d_loss, strict=True)
         scores.assign(ptx.fma(p, -teacher_scale, q) * weight for q, p, weight in terms)
         with when(step.masked):  # Last, since an unused row's teacher may hold anything.
-            step.mask_transposed(scores, band, 0.0)
+            step.mask_transposed(band, scores)
         return ptx.pack(self.dtype, list(scores))

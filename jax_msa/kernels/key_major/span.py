@@ -25,7 +25,7 @@ class Span:
         record = SpanRecord(*_uniform(row, 4), *_uniform(row + 4, 4))
         self.first_slot, self.end_slot = record.first_slot, record.end_slot
         self.batch, self.key_limit = record.batch, record.key_limit
-        self._first_token, self.tokens = record.first_token, record.tokens
+        self.first_token, self.tokens = record.first_token, record.tokens
         self._work = work
         self._head = record.index_head * parts + part
         self.key_head, _ = ptx.divide(self._head, work.heads_per_key)
@@ -48,7 +48,7 @@ class Span:
 
     def first_row(self, token: Int32, group: int) -> Int32:
         """Where a token of the span starts in an array of `[B * T * heads * group]` rows."""
-        return ((self._first_token + token) * self._work.heads + self._head) * group
+        return ((self.first_token + token) * self._work.heads + self._head) * group
 
 
 def _uniform(place: Global, count: int) -> list[Int32]:

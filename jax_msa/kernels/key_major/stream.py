@@ -2,7 +2,7 @@
 
 A thread block takes a range of its span's sorted edges. The range is cut into *steps*, runs of
 edges that read one window of keys and fill at most 64 rows. `producer` gathers each step's rows
-into a ring of stages, and loads each window's keys. This is the consumers' side.
+into a pipeline of stages, and loads each window's keys. This is the consumers' side.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ from jax_msa.kernels.device.memory import (
     load_shared,
     store_shared,
 )
-from jax_msa.kernels.device.pipeline import BarrierRing, TensorMap
+from jax_msa.kernels.device.pipeline import StageBarriers, TensorMap
 from jax_msa.kernels.key_major.tiles import METADATA_BYTES, Schedule
 
 # A stage's metadata is a `Header`, and then tables with an entry for each row. These are their byte
@@ -56,7 +56,7 @@ class Sources:
     rows: Sequence[TensorMap | Global]
     """Arrays of `[B * T * heads * group, head_size]`, gathered by TMA or by threads."""
     scalars: Sequence[Global] = ()
-    """Arrays with a float32 for each such row."""
+    """Arrays with a float32 for each such row. The first is its LSE."""
     teacher: TensorMap | None = None
     """The teacher's probabilities, a row for each edge in sorted order."""
     loads_keys: bool = False
@@ -88,11 +88,11 @@ class Stream:
         self.teacher = shared.tile(ROWS, 2 * block_size, stages if sources.teacher else 0)
         self._metadata_bytes = SCALARS + 4 * ROWS * len(sources.scalars)
         self._metadata = shared.allocate(self._metadata_bytes * stages)
-        self.filled = BarrierRing(shared, stages, arrivals=ptx.WARP)
+        self.filled = StageBarriers(shared, stages, arrivals=ptx.WARP)
         readers = ptx.WARPGROUP * schedule.consumers // schedule.stride
-        self.released = BarrierRing(shared, stages, arrivals=readers)
-        self.keys_filled = BarrierRing(shared, buffers, arrivals=1)
-        self.keys_released = BarrierRing(shared, buffers, arrivals=4 * schedule.consumers)
+        self.released = StageBarriers(shared, stages, arrivals=readers)
+        self.keys_filled = StageBarriers(shared, buffers, arrivals=1)
+        self.keys_released = StageBarriers(shared, buffers, arrivals=4 * schedule.consumers)
         if ROWS % group:  # No copy ever reaches the rows left over, and they must be zeros.
             stride = 16 * (schedule.consumers + 1) * ptx.WARPGROUP
             for tile in self.rows:
@@ -194,13 +194,14 @@ class Step:
             inside = _inside(fragments.own_column(index), bounds[fragments.half_of(index)])
             values[index] = ptx.where(inside, value, fill)
 
-    def mask_transposed(self, values: Registers, band: Int32 | int, fill: float) -> None:
-        """As `mask`, for a matrix of 64 of the keys by rows."""
+    def mask_transposed(self, band: Int32 | int, *matrices: Registers) -> None:
+        """In matrices of 64 of the keys by rows, sets to zero the keys that a row does not see."""
         keys = [ROWS * band + fragments.own_row(half) for half in range(2)]
-        for first in fragments.row_values(range(len(values)), 0):
+        for first in fragments.row_values(range(ROWS // 2), 0):
             bounds = self._bounds(fragments.own_column(first))
             for index, key in zip((first, first + 2), keys, strict=True):
-                values[index] = ptx.where(_inside(key, bounds), values[index], fill)
+                for values in matrices:
+                    values[index] = ptx.where(_inside(key, bounds), values[index], 0.0)
 
     def _bounds(self, row: Int32) -> Int32:
         return ptx.asm("ld.shared.u16 $0, [$1];", [Int32], [self._metadata + BOUNDS + 2 * row])[0]

@@ -6,7 +6,7 @@ from functools import partial
 from cutlass import Float32, Int32
 
 from jax_msa.kernels.device import fragments, ptx, softmax
-from jax_msa.kernels.device.flow import when
+from jax_msa.kernels.device.flow import Registers, when
 from jax_msa.kernels.device.memory import Global, SharedMemory
 from jax_msa.kernels.device.pipeline import TensorMap
 from jax_msa.kernels.key_major import tiles
@@ -16,6 +16,8 @@ from jax_msa.kernels.key_major.streaming_kernel import StreamingKernel
 
 TINY = 1e-37
 """Stands in for a probability of zero under the logarithm."""
+LOWEST = -1e30
+"""Stands in for a score of -inf, whose product with a probability of zero would be NaN."""
 
 
 @dataclass(frozen=True)
@@ -48,16 +50,18 @@ class Student(StreamingKernel):
             scores = matrix.start(step.rows[0], step.keys[0].T)
             words, targets = fragments.load(step.teacher), step.partial_rows()
             matrix.finish(scores)
-            teacher = ptx.unpack(self.dtype, words)
-            masses = softmax.row_sums(teacher)
+            teacher = Registers(Float32, len(scores))
+            teacher.assign(ptx.unpack(self.dtype, words))
+            with when(step.masked):  # At another document's keys, either may be NaN.
+                step.mask(teacher, 0.0)
+                step.mask(scores, LOWEST)
+            masses = softmax.row_sums(list(teacher))
             crosses = softmax.row_sums(
                 [
                     p * ptx.fma(score, -scale, ptx.log2(p + TINY))
                     for p, score in zip(teacher, scores, strict=True)
                 ]
             )
-            with when(step.masked):
-                step.mask(scores, -ptx.INFINITY)
             step.release()
             weights, shifts = softmax.exponentiate(scores, scale)
             for half, total in enumerate(softmax.row_sums(weights)):

@@ -59,11 +59,13 @@ class Teacher(StreamingKernel):
             keys: list[Left] = [list(resident), *others]
             scores = matrix.start_each(keys, step.rows[0].T)
             matrix.finish(*scores)
-            with when(step.masked):
-                for band in bands:
-                    step.mask_transposed(scores[band], band, -ptx.INFINITY)
             lse = step.column_scalars(0)
-            words = [ptx.pack(self.dtype, softmax.probabilities(s, scale, lse)) for s in scores]
+            for each in scores:
+                each.assign(softmax.probabilities(each, scale, lse))
+            with when(step.masked):  # Last, since an LSE may be NaN.
+                for band in bands:
+                    step.mask_transposed(band, scores[band])
+            words = [ptx.pack(self.dtype, list(each)) for each in scores]
             step.release()
             sums = [head_sums.start(each) for each in words]
             matrix.finish(*sums)

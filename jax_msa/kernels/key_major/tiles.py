@@ -141,7 +141,7 @@ class Tiling:
             schedule.key_buffers * (window + _BARRIER_PAIR_BYTES)
             + schedule.stages * (stage + _BARRIER_PAIR_BYTES)
             + rows * PANEL_BYTES
-            + 4 * 8  # Each of the four rings of barriers is aligned to 16 bytes.
+            + 4 * 8  # Each of the four `StageBarriers` is aligned to 16 bytes.
         )
 
     def _candidates(self) -> Iterator[Schedule]:

@@ -13,7 +13,7 @@ from jax_msa.kernels.device.matrix import Left
 from jax_msa.kernels.device.memory import async_proxy_fence, load_shared
 from jax_msa.kernels.device.pipeline import Turns
 from jax_msa.kernels.query_major.online_softmax import OnlineSoftmax
-from jax_msa.kernels.query_major.ring import KeyBounds, Rings, Stage, TileHeader
+from jax_msa.kernels.query_major.stages import KeyBounds, Pipelines, Stage, TileHeader
 
 
 class ResultRow(NamedTuple):
@@ -33,7 +33,7 @@ class Consumer:
     def __init__(
         self,
         kernel: DeviceKernel,
-        rings: Rings,
+        pipelines: Pipelines,
         number: Int32,
         scale: Float32,
         *,
@@ -42,17 +42,20 @@ class Consumer:
         group: int,
     ):
         self._kernel, self._number, self._scale = kernel, number, scale
-        (self._ring, self._query_ring), self._overlaps = rings, rings.overlap_windows
+        (self._pipeline, self._query_pipeline), self._overlaps = (
+            pipelines,
+            pipelines.overlap_windows,
+        )
         self._head_size, self._window, self._group = head_size, window, group
         self._uses, self._turns = Variable(0), Turns(number)
-        self._query_uses = Variable(0) if self._query_ring else self._uses
+        self._query_uses = Variable(0) if self._query_pipeline else self._uses
 
     def attend_tile(self, token_rows: Int32, *, has_partials: bool) -> Iterator[ResultRow]:
         """The thread's two rows of the next tile. A token has `token_rows` rows of the output."""
-        stage = (self._query_ring or self._ring).receive(self._query_uses)
+        stage = (self._query_pipeline or self._pipeline).receive(self._query_uses)
         header = TileHeader(*load_shared(stage.metadata, Int32, 4))
         queries: Left = stage.buffer.band(self._number, ROWS)
-        if not self._query_ring:
+        if not self._query_pipeline:
             queries = fragments.load(stage.buffer.band(self._number, ROWS))
             self._release(stage, read_by_threads=True)
 
@@ -66,7 +69,7 @@ class Consumer:
         else:
             for _ in run_time_range(0, header.windows):
                 self._add_window(softmax, queries)
-        if self._query_ring:
+        if self._query_pipeline:
             self._release(stage)
 
         for row, (values, row_lse) in zip(self._rows(), softmax.results(), strict=True):
@@ -83,7 +86,7 @@ class Consumer:
 
     def _add_partials(self, softmax: OnlineSoftmax) -> None:
         """Folds in one slot of the key-major kernel's results."""
-        stage = self._ring.receive(self._uses)
+        stage = self._pipeline.receive(self._uses)
         partial_lse = [load_shared(stage.metadata + 4 * row, Float32)[0] for row in self._rows()]
         for half, (row, lse) in enumerate(zip(self._rows(), partial_lse, strict=True)):
             with when(lse != -ptx.INFINITY):
@@ -95,29 +98,29 @@ class Consumer:
 
     def _add_window(self, softmax: OnlineSoftmax, queries: Left) -> None:
         """Holds one stage at a time. Only the other consumer's products overlap the softmax."""
-        matrix, keys = self._kernel.matrix, self._ring.receive(self._uses)
+        matrix, keys = self._kernel.matrix, self._pipeline.receive(self._uses)
         with self._turns.turn():
             scores = matrix.start(queries, keys.buffer.band(0, self._window).T)
         weights = ptx.pack(self._kernel.dtype, self._softmax_step(softmax, scores, keys, pending=0))
         softmax.rescale()
-        values = self._ring.receive(self._uses)
+        values = self._pipeline.receive(self._uses)
         matrix.start(weights, values.buffer.band(0, self._window), into=softmax.accumulator)
         matrix.finish(softmax.accumulator)
         self._release(values)
 
     def _add_windows(self, softmax: OnlineSoftmax, queries: Left, windows: Int32) -> None:
         """Each window's softmax runs while the tensor cores add the values of the one before."""
-        matrix, ring, dtype = self._kernel.matrix, self._ring, self._kernel.dtype
+        matrix, pipeline, dtype = self._kernel.matrix, self._pipeline, self._kernel.dtype
         weights = Registers(Int32, self._window // 4)
 
-        keys = ring.receive(self._uses)
+        keys = pipeline.receive(self._uses)
         with self._turns.turn():
             scores = matrix.start(queries, keys.buffer.band(0, self._window).T)
         weights.assign(ptx.pack(dtype, self._softmax_step(softmax, scores, keys, pending=0)))
         softmax.rescale()
 
         for _ in run_time_range(1, windows):
-            values, keys = ring.receive(self._uses), ring.receive(self._uses)
+            values, keys = pipeline.receive(self._uses), pipeline.receive(self._uses)
             with self._turns.turn():
                 scores = matrix.start(queries, keys.buffer.band(0, self._window).T)
                 matrix.start(
@@ -131,7 +134,7 @@ class Consumer:
             softmax.rescale()
             weights.assign(ptx.pack(dtype, next_weights))
 
-        values = ring.receive(self._uses)
+        values = pipeline.receive(self._uses)
         matrix.start(list(weights), values.buffer.band(0, self._window), into=softmax.accumulator)
         matrix.finish(softmax.accumulator)
         self._release(values)

@@ -19,8 +19,8 @@ from jax_msa.kernels.device.flow import run_time_range, when
 from jax_msa.kernels.device.memory import Global, SharedMemory
 from jax_msa.kernels.device.pipeline import TensorMap, specialize
 from jax_msa.kernels.query_major.consumer import Consumer
-from jax_msa.kernels.query_major.producer import Operands, Producer, Selection
-from jax_msa.kernels.query_major.ring import CONSUMERS, Rings
+from jax_msa.kernels.query_major.producer import Producer, Selection, TileOperands
+from jax_msa.kernels.query_major.stages import CONSUMERS, Pipelines
 
 CONSUMER_REGISTERS = 232
 
@@ -73,16 +73,18 @@ class QueryMajor(TileKernel):
         `heads_per_key` share a key head. `lse` is `[round_tiles, parts, TILE_ROWS]`. A sparse
         launch adds the fields of `Selection`.
         """
-        rings = Rings.fit(shared, self.head_size, self.shared_budget)
-        operands = Operands(query, key, value, start, last, queries, heads, heads_per_key, parts)
+        pipelines = Pipelines.fit(shared, self.head_size, self.shared_budget)
+        operands = TileOperands(
+            query, key, value, start, last, queries, heads, heads_per_key, parts
+        )
         sparse = Selection(**selection) if selection else None
         items = round_tiles * parts
         specialize(
             lambda: self._produce(
-                rings, operands, sparse, tiles, round.load(Int32) * round_tiles, items
+                pipelines, operands, sparse, tiles, round.load(Int32) * round_tiles, items
             ),
             lambda number: self._consume(
-                rings, number, scale, out, lse, heads, items, sparse=sparse is not None
+                pipelines, number, scale, out, lse, heads, items, sparse=sparse is not None
             ),
             CONSUMERS,
             CONSUMER_REGISTERS,
@@ -90,22 +92,22 @@ class QueryMajor(TileKernel):
 
     def _produce(
         self,
-        rings: Rings,
-        operands: Operands,
+        pipelines: Pipelines,
+        operands: TileOperands,
         selection: Selection | None,
         tiles: Global,
         first_tile: Int32,
         items: Int32,
     ) -> None:
         with when(ptx.warp() == 0):
-            producer = Producer(rings, operands, **self.sizes)
+            producer = Producer(pipelines, operands, **self.sizes)
             for item in own_items(items):
                 tile, part = ptx.divide(item, operands.parts)
                 producer.load_tile(tiles, first_tile + tile, part, selection)
 
     def _consume(
         self,
-        rings: Rings,
+        pipelines: Pipelines,
         number: Int32,
         scale: Float32,
         out: Global,
@@ -115,7 +117,7 @@ class QueryMajor(TileKernel):
         *,
         sparse: bool,
     ) -> None:
-        consumer = Consumer(self, rings, number, scale, **self.sizes)
+        consumer = Consumer(self, pipelines, number, scale, **self.sizes)
         for item in own_items(items):
             tile_lse = lse.row(item, TILE_ROWS)
             for row in consumer.attend_tile(heads * self.group, has_partials=sparse):

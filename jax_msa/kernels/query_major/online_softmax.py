@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from cutlass import Boolean, Float32
 
 from jax_msa.kernels.device import fragments, ptx
-from jax_msa.kernels.device.flow import Registers
+from jax_msa.kernels.device.flow import Registers, when
 
 
 class OnlineSoftmax:
@@ -26,14 +26,23 @@ class OnlineSoftmax:
             maximum = ptx.across_quad(ptx.maximum, own_maximum) * self._scale
             self._raise_maximum(half, ptx.where(visible[half], maximum, -ptx.INFINITY))
             shifts.append(ptx.where(visible[half], -self._maxima[half], -ptx.INFINITY))
-        weights = [
+        scores.assign(
             ptx.exp2(ptx.fma(score, self._scale, shifts[fragments.half_of(index)]))
             for index, score in enumerate(values)
-        ]
+        )
+        escaped = Boolean(False)
         for half in range(2):
-            added = ptx.reduce(ptx.add, fragments.row_values(weights, half))
+            added = ptx.reduce(ptx.add, fragments.row_values(list(scores), half))
+            escaped |= (visible[half] | ptx.is_finite(added)) ^ True
+            added = ptx.where(visible[half], added, 0.0)
             self._row_sums[half] = ptx.fma(self._row_sums[half], self._corrections[half], added)
-        return weights
+        # A shift of -inf does not hide a score of NaN or +inf, as another document's key may give.
+        with when(ptx.ballot(escaped) != 0):
+            scores.assign(
+                ptx.where(visible[fragments.half_of(index)], weight, 0.0)
+                for index, weight in enumerate(scores)
+            )
+        return list(scores)
 
     def rescale(self) -> None:
         """Brings the accumulator to the maxima that `update` found."""

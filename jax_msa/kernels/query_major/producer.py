@@ -1,4 +1,4 @@
-"""The warp that loads each tile's queries, partial outputs, keys and values into the ring."""
+"""The warp that loads each tile's queries, partial outputs, keys and values into the pipeline."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,11 +11,11 @@ from jax_msa.kernels.device import ptx
 from jax_msa.kernels.device.flow import Variable, run_time_range, when
 from jax_msa.kernels.device.memory import Global, store_shared
 from jax_msa.kernels.device.pipeline import TensorMap, copy_by_thread, copy_contiguous
-from jax_msa.kernels.query_major.ring import KeyBounds, Rings, TileHeader
+from jax_msa.kernels.query_major.stages import KeyBounds, Pipelines, TileHeader
 
 
 @dataclass(frozen=True)
-class Operands:
+class TileOperands:
     """The parameters that every launch has; `QueryMajor.trace` describes them."""
 
     query: TensorMap
@@ -54,13 +54,19 @@ class _Row(NamedTuple):
 
 class Producer:
     def __init__(
-        self, rings: Rings, operands: Operands, *, head_size: int, window: int, group: int
+        self,
+        pipelines: Pipelines,
+        operands: TileOperands,
+        *,
+        head_size: int,
+        window: int,
+        group: int,
     ):
-        self._ring, self._query_ring = rings
+        self._pipeline, self._query_pipeline = pipelines
         self._operands = operands
         self._head_size, self._window, self._group = head_size, window, group
         self._uses = Variable(0)
-        self._query_uses = Variable(0) if self._query_ring else self._uses
+        self._query_uses = Variable(0) if self._query_pipeline else self._uses
 
     def load_tile(
         self, tiles: Global, number: Int32, part: Int32, selection: Selection | None
@@ -108,7 +114,7 @@ class Producer:
         return _Row(number, token, start, last)
 
     def _load_queries(self, tile: TileRecord[Int32], head: Int32, header: TileHeader) -> None:
-        stage = (self._query_ring or self._ring).acquire(self._query_uses)
+        stage = (self._query_pipeline or self._pipeline).acquire(self._query_uses)
         with when(ptx.lane() == 0):
             corner = [tile.batch, tile.token, head * self._group, Int32(0)]
             self._operands.query.copy_tile(stage.buffer, corner, stage.filled)
@@ -129,7 +135,7 @@ class Producer:
         first_edge = tile.origin + part * selection.capacity
         row_bytes = 2 * self._head_size
         for slot in run_time_range(0, tile.slots):
-            stage, expected = self._ring.acquire(self._uses), Int32(0)
+            stage, expected = self._pipeline.acquire(self._uses), Int32(0)
             for row, count in zip(rows, own_counts, strict=True):
                 source = (first_edge + slot * selection.span_length) * self._group + row.number
                 used, lse = slot < count, stage.metadata + 4 * row.number
@@ -165,7 +171,7 @@ class Producer:
         # The window is moved back so as to end by the last key that a query sees: NaN may follow.
         window = cutlass.min(first, tile.key_limit - self._window)
         for source in (self._operands.key, self._operands.value):
-            stage = self._ring.acquire(self._uses)
+            stage = self._pipeline.acquire(self._uses)
             buffer = stage.buffer.band(0, self._window)
             with when(ptx.lane() == 0):
                 source.copy_tile(buffer, [tile.batch, window + shift, column], stage.filled)

@@ -1,6 +1,6 @@
 """Each index query's greatest product with a block of keys.
 
-A producer warp streams blocks through a ring. Each consumer holds one or two *bands* of 64 queries,
+A producer warp streams blocks through stages. Each consumer holds one or two *bands* of 64 queries,
 and takes its products with a block `width` keys at a time.
 """
 
@@ -15,7 +15,7 @@ from jax_msa.kernels.base import DeviceKernel
 from jax_msa.kernels.device import fragments, ptx
 from jax_msa.kernels.device.flow import Registers, Variable, when
 from jax_msa.kernels.device.memory import SharedMemory, SmemTile, async_proxy_fence
-from jax_msa.kernels.device.pipeline import BarrierRing, TensorMap, Turns
+from jax_msa.kernels.device.pipeline import StageBarriers, TensorMap, Turns
 
 _RESERVED_BYTES = 2048
 """Of a thread block's shared memory: the driver's part, and the barriers."""
@@ -53,17 +53,17 @@ class ScoringKernel(DeviceKernel):
 
 
 class Scorer:
-    """The ring of keys and the maximum. A subclass supplies the products."""
+    """The stages of keys and the maximum. A subclass supplies the products."""
 
     def __init__(self, kernel: ScoringKernel, shared: SharedMemory, releases: int):
-        """The ring takes the shared memory that is left. `releases` arrivals free a stage."""
+        """The stages take the shared memory that is left. `releases` arrivals free a stage."""
         self._kernel = kernel
         room = kernel.shared_budget // kernel.ctas_per_sm - _RESERVED_BYTES - shared.size
         most = 4 if kernel.consumers == 2 else 8
         stages = min(most, room // (kernel.block_size * kernel.row_bytes))
         self._blocks = shared.tile(kernel.block_size, kernel.row_bytes, stages)
-        self._filled = BarrierRing(shared, stages, arrivals=1)
-        self._released = BarrierRing(shared, stages, arrivals=releases)
+        self._filled = StageBarriers(shared, stages, arrivals=1)
+        self._released = StageBarriers(shared, stages, arrivals=releases)
 
     def produce(self, index_key: TensorMap, corners: Corners, policy: Int64 | None = None) -> None:
         """The work of the producer's warpgroup."""

@@ -11,12 +11,12 @@ from cutlass import Int32, Int64, cute
 from jax_msa.kernels.device import ptx, tcgen05
 from jax_msa.kernels.device.flow import Registers, when
 from jax_msa.kernels.device.memory import SharedMemory, async_proxy_fence, load_shared, store_shared
-from jax_msa.kernels.device.pipeline import BarrierRing, TensorMap, named_barrier_sync
+from jax_msa.kernels.device.pipeline import StageBarriers, TensorMap, named_barrier_sync
 from jax_msa.kernels.selection.scoring import Corners, Scorer, ScoringKernel, numbered
 
 CONSUMERS = 2
 ACCUMULATORS = 2 * CONSUMERS
-"""Block `n` of consumer `c` is use `2 n + c` of their ring."""
+"""Block `n` of consumer `c` is use `2 n + c` of their barriers."""
 
 
 class Tcgen05Scorer(Scorer):
@@ -24,9 +24,11 @@ class Tcgen05Scorer(Scorer):
         assert kernel.rows == CONSUMERS * tcgen05.LANES
         self._queries = shared.tile(tcgen05.LANES, kernel.row_bytes, CONSUMERS)
         super().__init__(kernel, shared, releases=1)
-        self._queries_stored = BarrierRing(shared, 1, arrivals=CONSUMERS * ptx.WARPGROUP)[Int32(0)]
-        self._computed = BarrierRing(shared, ACCUMULATORS, arrivals=1)
-        self._drained = BarrierRing(shared, ACCUMULATORS, arrivals=ptx.WARPGROUP)
+        self._queries_stored = StageBarriers(shared, 1, arrivals=CONSUMERS * ptx.WARPGROUP)[
+            Int32(0)
+        ]
+        self._computed = StageBarriers(shared, ACCUMULATORS, arrivals=1)
+        self._drained = StageBarriers(shared, ACCUMULATORS, arrivals=ptx.WARPGROUP)
         self._allocation, self._columns = shared.allocate(4), ACCUMULATORS * kernel.block_size
         with when(_owns_tensor_memory()):
             tcgen05.allocate(self._allocation, self._columns)

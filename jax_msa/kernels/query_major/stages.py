@@ -1,4 +1,4 @@
-"""The ring of shared-memory stages through which everything reaches the consumers.
+"""The pipeline of shared-memory stages through which everything reaches the consumers.
 
 For each tile the producer fills these stages, in order:
 
@@ -8,7 +8,7 @@ For each tile the producer fills these stages, in order:
 | one for each slot | that slot's partial outputs, unswizzled | each row's LSE, or -inf |
 | two for each window | its keys, and then its values | with the keys, each row's `KeyBounds` |
 
-Queries of 256 channels do not fit in registers. They stay in a ring of their own, of one stage.
+Queries of 256 channels do not fit in registers. They stay in a pipeline of their own, of one stage.
 """
 
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from jax_msa.kernels.abi import TILE_ROWS
 from jax_msa.kernels.device import ptx
 from jax_msa.kernels.device.flow import Variable
 from jax_msa.kernels.device.memory import SharedMemory, SmemTile
-from jax_msa.kernels.device.pipeline import Barrier, BarrierRing
+from jax_msa.kernels.device.pipeline import Barrier, StageBarriers
 
 CONSUMERS = 2
 MOST_STAGES = 12
@@ -60,13 +60,13 @@ class Stage(NamedTuple):
     released: Barrier
 
 
-class Ring:
+class Pipeline:
     def __init__(self, shared: SharedMemory, head_size: int, stages: int):
         self.stages = stages
         self._buffers = shared.tile(TILE_ROWS, 2 * head_size, self.stages)
         self._metadata = shared.allocate(_METADATA_BYTES * self.stages)
-        self._filled = BarrierRing(shared, self.stages, arrivals=ptx.WARP)
-        self._released = BarrierRing(shared, self.stages, arrivals=CONSUMERS * ptx.WARPGROUP)
+        self._filled = StageBarriers(shared, self.stages, arrivals=ptx.WARP)
+        self._released = StageBarriers(shared, self.stages, arrivals=CONSUMERS * ptx.WARPGROUP)
 
     def __getitem__(self, use: Int32) -> Stage:
         _, index = ptx.divide(use, self.stages)
@@ -88,20 +88,20 @@ class Ring:
         return stage
 
 
-class Rings(NamedTuple):
+class Pipelines(NamedTuple):
     """All of the kernel's shared memory."""
 
-    main: Ring
-    resident_queries: Ring | None
+    main: Pipeline
+    resident_queries: Pipeline | None
 
     @classmethod
-    def fit(cls, shared: SharedMemory, head_size: int, budget: int) -> "Rings":
+    def fit(cls, shared: SharedMemory, head_size: int, budget: int) -> "Pipelines":
         """With as many stages as fit in `budget` bytes."""
         stage_bytes = TILE_ROWS * 2 * head_size + _METADATA_BYTES + _BARRIER_BYTES
         stages = min(MOST_STAGES, budget // stage_bytes)
         if head_size <= _MOST_REGISTER_CHANNELS:
-            return cls(Ring(shared, head_size, stages), None)
-        return cls(Ring(shared, head_size, stages - 1), Ring(shared, head_size, 1))
+            return cls(Pipeline(shared, head_size, stages), None)
+        return cls(Pipeline(shared, head_size, stages - 1), Pipeline(shared, head_size, 1))
 
     @property
     def overlap_windows(self) -> bool:
