@@ -42,5 +42,9 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """Import Flax only for those who use the layers, whose names alone are not yet defined."""
     if name in __all__:
-        return getattr(importlib.import_module("jax_msa.layers"), name)
+        try:
+            layers = importlib.import_module("jax_msa.layers")
+        except AttributeError as error:  # Python would take it for the want of `name`, and drop it.
+            raise ImportError(f"{name} needs a Flax that fits this JAX: {error}") from error
+        return getattr(layers, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

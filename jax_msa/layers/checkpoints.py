@@ -7,12 +7,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_msa.layers import rope_scaling
-from jax_msa.layers.configs import Config, Settings, read_config
+from jax_msa.layers.configs import ConfigDict, ConfigReader
 from jax_msa.layers.options import LayerOptions
 from jax_msa.layers.parameters import INDEX_PARTS, has_bias, norm_sizes, projection_shapes
 from jax_msa.layers.rotary import frequencies
-
-__all__ = ["PART_NAMES", "read_config", "read_weights"]
 
 # The names of each part: in transformers, and on disk where that differs.
 PART_NAMES = {
@@ -35,12 +33,12 @@ Parameters = dict[tuple[str, ...], np.ndarray]
 
 
 def read_weights(
-    config: Config, weights: Mapping[str, ArrayLike], options: LayerOptions, in_features: int
+    config: ConfigDict, weights: Mapping[str, ArrayLike], options: LayerOptions, in_features: int
 ) -> Parameters:
     """The parameters that `weights` hold, by path. A dense model's leave out the index branch."""
     if not hasattr(weights, "keys"):
         raise TypeError(f"weights must be a dict of arrays, but got {type(weights).__name__}")
-    settings, unread = Settings(config), dict(weights)
+    settings, unread = ConfigReader(config), dict(weights)
     parameters: Parameters = {}
 
     def names_of(part: str, suffix: str = "weight") -> list[str]:
@@ -98,7 +96,7 @@ def _split_gate(array: np.ndarray, head_dim: int) -> tuple[np.ndarray, np.ndarra
     return query, gate
 
 
-def _check_frequencies(stored: ArrayLike, settings: Settings, options: LayerOptions) -> None:
+def _check_frequencies(stored: ArrayLike, settings: ConfigReader, options: LayerOptions) -> None:
     """Stored frequencies that the config does not explain reveal a scaling that it leaves out."""
     theta = settings.number("rope_theta", 1)
     are_overridden = options.rope_theta != theta or options.rotary_dim != options.head_dim

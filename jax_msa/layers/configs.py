@@ -8,11 +8,10 @@ from jax_msa.checks import check_number, check_size
 from jax_msa.layers import rope_scaling
 from jax_msa.layers.families import COMMON_DEFAULTS, FAMILIES, MINIMAX_M3, Family
 
-Config = Mapping[str, Any]
+ConfigDict = Mapping[str, Any]
 
 # Features that would change the result, and the only value of each that the layer reproduces.
 _FIXED: dict[str, Any] = {
-    "attention_dropout": 0,
     "attention_output_gate": False,
     "attn_logit_softcapping": None,
     "dual_chunk_attention_config": None,
@@ -22,7 +21,7 @@ _FIXED: dict[str, Any] = {
 _FIXED_WHEN_SPARSE = {"sparse_score_type": "max", "use_sparse_attention": True}
 
 # MiniMax-M3's index options: their names on disk, and in transformers.
-_INDEX_OPTIONS = {
+INDEX_OPTIONS = {
     "num_index_heads": ("sparse_num_index_heads", "index_n_heads"),
     "index_head_dim": ("sparse_index_dim", "index_head_dim"),
     "block_size": ("sparse_block_size", "index_block_size"),
@@ -31,7 +30,7 @@ _INDEX_OPTIONS = {
     "init_blocks": ("sparse_init_block",),
 }
 _KNOWN_SPARSE_KEYS = {
-    *(name for names in _INDEX_OPTIONS.values() for name in names),
+    *(name for names in INDEX_OPTIONS.values() for name in names),
     *_FIXED_WHEN_SPARSE,
     "sparse_attention_freq",
     "sparse_disable_index_value",  # A layer that has index values is refused for their weights.
@@ -40,23 +39,32 @@ _ROPE_SECTIONS = ("rope_parameters", "rope_scaling")
 _UNSCALED_ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
 
 
-class Settings:
+class ConfigReader:
     """A config's text settings in one mapping, over its family's defaults, read with checks."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ConfigDict) -> None:
         if not isinstance(config, Mapping):
             raise TypeError(
                 f"config must be config.json as a dict, such as config.to_dict(), but got "
                 f"{type(config).__name__}"
             )
         text = _section(config, "text_config")
-        nested = (*_ROPE_SECTIONS, "sparse_attention_config")
-        sections = config, text, *(_section(text or config, name) for name in nested)
+        inner = text or config
+        # Given both sections, transformers drops the newer one, with its base.
+        older, newer = (_section(inner, name) for name in ("rope_scaling", "rope_parameters"))
+        sections = config, text, older or newer, _section(inner, "sparse_attention_config")
+        self.outer_original = inner.get(rope_scaling.ORIGINAL_LENGTH)
         items = [item for section in sections for item in section.items()]
         self.given = {name: value for name, value in items if value is not None}
         self.nulls = {name for name, _ in items} - self.given.keys()
         self.model_type, self.family = self._find_family(text, config)
         self.values = {**COMMON_DEFAULTS, **self.family.defaults, **self.given}
+        if newer.get("rope_theta") not in (None, theta := self.values["rope_theta"]):
+            warnings.warn(
+                f"config's rope_scaling overrules its rope_parameters, as in transformers, so "
+                f"rope_theta is {theta}. Merge the two sections to keep {newer['rope_theta']}.",
+                stacklevel=4,
+            )
 
     def size(self, *names: str, least: int = 1) -> int:
         """The first of `names` that the config has, or else the default of the last."""
@@ -78,12 +86,12 @@ class Settings:
             raise ValueError(str(error)) from None
         return self.values[name]
 
-    def _find_family(self, *sections: Config) -> tuple[str, Family]:
+    def _find_family(self, *sections: ConfigDict) -> tuple[str, Family]:
         model_types = [each["model_type"] for each in sections if "model_type" in each]
         for model_type in model_types:
             if isinstance(model_type, str) and model_type in FAMILIES:
                 return model_type, FAMILIES[model_type]
-        if not model_types and self.given.keys() & set(_INDEX_OPTIONS["num_index_heads"]):
+        if not model_types and self.given.keys() & set(INDEX_OPTIONS["num_index_heads"]):
             return "minimax_m3", MINIMAX_M3
         raise ValueError(
             f"config's model_type must be one of {sorted(FAMILIES)}, but got "
@@ -92,10 +100,10 @@ class Settings:
 
 
 def read_config(
-    config: Config, /, *, layer_idx: int | None = None, **overrides: Any
+    config: ConfigDict, /, *, layer_idx: int | None = None, **overrides: Any
 ) -> dict[str, Any]:
     """The layer's keywords for a `config.json`. A setting that `overrides` has is not read."""
-    settings = Settings(config)
+    settings = ConfigReader(config)
     family = settings.family
     options = {**family.options, **overrides}
     if _is_dense_layer(settings, layer_idx) and not overrides.get("index_branch"):
@@ -121,26 +129,26 @@ def read_config(
         fill("rope_scaling", _rope_scaling, settings)
         fill("rotary_dim", _rotary_dim, settings, options["head_dim"])
     if family.has_index_branch:
-        for option, names in _INDEX_OPTIONS.items():
+        for option, names in INDEX_OPTIONS.items():
             fill(option, settings.size, *names, least=0 if option == "init_blocks" else 1)
         options.setdefault("index_rotary_dim", options.get("rotary_dim"))
     return options
 
 
-def _section(config: Config, name: str) -> Config:
+def _section(config: ConfigDict, name: str) -> ConfigDict:
     section = config.get(name)
     if not isinstance(section, Mapping | None):
         raise ValueError(f"config's {name} must be a dict, but got {section!r}")
     return section or {}
 
 
-def _required_size(settings: Settings, name: str) -> int:
+def _required_size(settings: ConfigReader, name: str) -> int:
     if name in settings.nulls:
         raise ValueError(f"config lacks {name!r}: it is null")
     return settings.size(name)
 
 
-def _kv_heads(settings: Settings, heads: int) -> int:
+def _kv_heads(settings: ConfigReader, heads: int) -> int:
     name = "num_key_value_heads"
     if name in settings.given:
         return settings.size(name)
@@ -148,11 +156,11 @@ def _kv_heads(settings: Settings, heads: int) -> int:
     return heads if name in settings.nulls or heads % default else default
 
 
-def _head_dim(settings: Settings, derived: int) -> int:
+def _head_dim(settings: ConfigReader, derived: int) -> int:
     return settings.size("head_dim") if "head_dim" in settings.values else derived
 
 
-def _refuse_unsupported(settings: Settings, options: Config) -> None:
+def _refuse_unsupported(settings: ConfigReader, options: ConfigDict) -> None:
     norm_type = "per_layer" if options.get("qk_norm_across_heads") else "per_head"
     fixed = _FIXED | {"qk_norm_type": norm_type}
     if options.get("index_branch", True):
@@ -169,7 +177,7 @@ def _refuse_unsupported(settings: Settings, options: Config) -> None:
             )
 
 
-def _is_dense_layer(settings: Settings, layer_idx: int | None) -> bool:
+def _is_dense_layer(settings: ConfigReader, layer_idx: int | None) -> bool:
     """Whether this is a dense layer of a sparse model. Refuses a kind that the layer cannot be."""
     cause, kinds = _layer_kinds(settings)
     if layer_idx is None:
@@ -183,6 +191,9 @@ def _is_dense_layer(settings: Settings, layer_idx: int | None) -> bool:
     supported = ["full_attention"]
     if settings.family.has_index_branch:
         supported += ["indexed_attention", "minimax_m3_sparse"]
+    window = settings.values.get("sliding_window")
+    if isinstance(window, int) and window >= settings.size("max_position_embeddings"):
+        supported.append("sliding_attention")  # It never slides.
     if refused := [kind for kind in candidates if kind not in supported]:
         which = "layers" if layer_idx is None else f"layer {layer_idx}"
         is_mixed = len(refused) < len(candidates)
@@ -194,7 +205,7 @@ def _is_dense_layer(settings: Settings, layer_idx: int | None) -> bool:
     return settings.family.has_index_branch and is_listed and candidates == ["full_attention"]
 
 
-def _layer_kinds(settings: Settings) -> tuple[str, list[Any]]:
+def _layer_kinds(settings: ConfigReader) -> tuple[str, list[Any]]:
     """The settings that decide each layer's kind, and the kinds, as `layer_types` names them."""
     for name in ("layer_types", "sparse_attention_freq"):
         if (listed := settings.given.get(name)) is None:
@@ -228,7 +239,7 @@ def _layer_kinds(settings: Settings) -> tuple[str, list[Any]]:
     return cause, ["sliding_attention" if n in sliding else "full_attention" for n in layers]
 
 
-def _rope_scaling(settings: Settings) -> rope_scaling.RopeScaling | None:
+def _rope_scaling(settings: ConfigReader) -> rope_scaling.RopeScaling | None:
     # Of the two sections, transformers prefers the older.
     name = next((name for name in _ROPE_SECTIONS[::-1] if settings.given.get(name)), None)
     if name is None:
@@ -237,18 +248,21 @@ def _rope_scaling(settings: Settings) -> rope_scaling.RopeScaling | None:
     scaling = {k: v for k, v in section.items() if k not in _UNSCALED_ROPE_KEYS and v is not None}
     kind, original = scaling.get("rope_type", scaling.get("type")), rope_scaling.ORIGINAL_LENGTH
     if kind in ("llama3", "yarn"):
-        if original not in scaling:
+        if settings.outer_original is not None:  # In transformers, it overrules the section's.
+            scaling[original] = settings.outer_original
+        elif original not in scaling:
             scaling[original] = settings.size(original, "max_position_embeddings")
         if kind == "yarn" and "factor" in section and "factor" not in scaling:
             longest = "max_position_embeddings"
-            scaling["factor"] = settings.size(longest) / settings.size(original, longest)
+            before = settings.outer_original or settings.size(original, longest)
+            scaling["factor"] = settings.size(longest) / before
     try:
         return rope_scaling.checked(scaling, f"config's {name}")
     except TypeError as error:
         raise ValueError(str(error)) from None
 
 
-def _rotary_dim(settings: Settings, head_dim: int) -> int:
+def _rotary_dim(settings: ConfigReader, head_dim: int) -> int:
     factor = "partial_rotary_factor"
     stated = settings.size("rotary_dim", least=0) if "rotary_dim" in settings.given else None
     # transformers writes a `rotary_dim` beside its `rope_parameters`, but obeys only the factor.

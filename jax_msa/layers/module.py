@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_msa.checks import check_size
 from jax_msa.layers import cache as caches
-from jax_msa.layers import checkpoints, computation
+from jax_msa.layers import checkpoints, computation, configs
 from jax_msa.layers.cache import StackedCache
 from jax_msa.layers.inputs import check_input
 from jax_msa.layers.options import (
@@ -145,7 +145,7 @@ class SparseAttention(LayerOptions, nnx.Module):
             ValueError: For a weight that is missing, misshapen or unknown, and for a feature of
                 the config that the layer lacks.
         """
-        keywords = checkpoints.read_config(config, layer_idx=layer_idx, **options)
+        keywords = configs.read_config(config, layer_idx=layer_idx, **options)
         layer = cls(**keywords, rngs=nnx.Rngs(0) if rngs is None else rngs)
         loaded = checkpoints.read_weights(config, weights, layer, layer.in_features)
         for path, array in loaded.items():

@@ -9,7 +9,7 @@ import numpy as np
 from jax_msa.checks import check_number
 from jax_msa.core.options import MAX_LENGTH
 
-Settings = Mapping[str, Any]
+ScalingDict = Mapping[str, Any]
 Scaled = tuple[np.ndarray, float]  # the frequencies, and the factor on the rotated channels
 
 ORIGINAL_LENGTH = "original_max_position_embeddings"
@@ -56,28 +56,28 @@ def checked(given: Any, name: str = "rope_scaling") -> RopeScaling | None:
     return None if kind == "default" else RopeScaling(rope_type=kind, **settings)
 
 
-def apply(scaling: Settings | None, frequencies: np.ndarray, theta: float) -> Scaled:
+def apply(scaling: ScalingDict | None, frequencies: np.ndarray, theta: float) -> Scaled:
     """Scale the `frequencies` that follow from the base `theta`."""
     settings = checked(scaling) or {"rope_type": "default"}
     return _METHODS[settings["rope_type"]].scale(settings, frequencies, theta)
 
 
-def _unscaled(settings: Settings, frequencies: np.ndarray, theta: float) -> Scaled:
+def _unscaled(settings: ScalingDict, frequencies: np.ndarray, theta: float) -> Scaled:
     return frequencies, 1.0
 
 
-def _linear(settings: Settings, frequencies: np.ndarray, theta: float) -> Scaled:
+def _linear(settings: ScalingDict, frequencies: np.ndarray, theta: float) -> Scaled:
     return frequencies / settings["factor"], 1.0
 
 
-def _llama3(settings: Settings, frequencies: np.ndarray, theta: float) -> Scaled:
+def _llama3(settings: ScalingDict, frequencies: np.ndarray, theta: float) -> Scaled:
     """Slow the pairs that make few turns over the original context, and keep the fast ones."""
     turns = frequencies * settings[ORIGINAL_LENGTH] / (2 * np.pi)
     slowed = np.interp(turns, (settings["low_freq_factor"], settings["high_freq_factor"]), (1, 0))
     return _blend(frequencies, settings["factor"], slowed), 1.0
 
 
-def _yarn(settings: Settings, frequencies: np.ndarray, theta: float) -> Scaled:
+def _yarn(settings: ScalingDict, frequencies: np.ndarray, theta: float) -> Scaled:
     """As Llama 3, but blended by the pair's number, and with sharper logits (arXiv 2309.00071)."""
     pairs, factor = len(frequencies), settings["factor"]
 
@@ -103,7 +103,7 @@ def _blend(frequencies: np.ndarray, factor: float, slowed: np.ndarray) -> np.nda
 
 
 class _Method(NamedTuple):
-    scale: Callable[[Settings, np.ndarray, float], Scaled]
+    scale: Callable[[ScalingDict, np.ndarray, float], Scaled]
     required: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
 

@@ -16,7 +16,7 @@ def rotate(
     positions: jax.Array,
     channels: int,
     theta: float,
-    scaling: rope_scaling.Settings | None = None,
+    scaling: rope_scaling.ScalingDict | None = None,
     given_frequencies: Sequence[float] | None = None,
 ) -> jax.Array:
     """Turn the first `channels` of `x`, `[B, T, H, D]`, by integer `positions`, `[B, T]`.

@@ -2,9 +2,9 @@
 
 from jax_msa.models.batch import Batch
 from jax_msa.models.decoder import Decoder
-from jax_msa.models.files import CheckpointError, locate
+from jax_msa.models.files import CheckpointError
 from jax_msa.models.generation import generate
-from jax_msa.models.loading import from_config, from_pretrained, is_converted
+from jax_msa.models.loading import from_config, from_pretrained, is_converted, locate
 from jax_msa.models.lora import add_lora, merge_lora
 from jax_msa.models.optimizer import make_optimizer
 from jax_msa.models.saving import save_pretrained

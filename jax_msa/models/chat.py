@@ -48,7 +48,7 @@ class ChatTemplate:
         self, messages: Sequence[Message], prompt_messages: int, variables: dict[str, Any]
     ) -> tuple[np.ndarray, np.ndarray]:
         messages, variables = self._prepared(messages, variables)
-        render = functools.partial(self._apply, **variables)
+        render: Render = functools.partial(self._apply, **variables)
         text = render(messages)
         encoded = self._tokenize(text)
         starts, ends = np.reshape(encoded["offset_mapping"], (-1, 2)).T
@@ -62,7 +62,7 @@ class ChatTemplate:
         if not re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", template):
             for number in answers:
                 start = _answer_start(render, text, messages, number)
-                end = self._answer_end(render, text, messages[: number + 1], start)
+                end = self._answer_end(render, text, messages, number, start)
                 is_answer |= (ends > start) & (starts < end)
         elif answers:
             marked = self._apply(
@@ -78,16 +78,17 @@ class ChatTemplate:
                 is_answer &= ends > _answer_start(render, text, messages, answers[0])
         return np.array(encoded["input_ids"], np.int32), is_answer
 
-    def _answer_end(self, render: Render, text: str, messages: list[Message], start: int) -> int:
-        """Where the last of `messages`, which starts at `start`, ends in the whole `text`."""
-        ends = [len(so_far)] if text.startswith(so_far := render(messages)) else []
+    def _answer_end(
+        self, render: Render, text: str, messages: list[Message], number: int, start: int
+    ) -> int:
+        """Where message `number`, which starts at `start`, ends in the whole `text`."""
+        ends = [len(so_far)] if text.startswith(so_far := render(messages[: number + 1])) else []
         # No message spells a special token, so the one that follows an answer marks its end.
-        probe = render([*messages[:-1], {"role": "assistant", "content": _MARK}])
-        closing = self._spelling.search(probe.partition(_MARK)[2])
+        closing = self._spelling.search(render(_marked(messages, number)).partition(_MARK)[2])
         if closing and (found := text.find(closing[0], start)) >= 0:
             ends.append(found + len(closing[0]))
         if not ends:
-            raise _unmarked(len(messages) - 1)
+            raise _unmarked(number)
         return min(ends)
 
     def _apply(self, messages: Sequence[Message], tokenizer: Any = None, **options: Any) -> Any:
@@ -193,12 +194,15 @@ def _answer_start(render: Render, text: str, messages: list[Message], number: in
         return len(prompt)
     # Some templates rewrite earlier turns, as by dropping their reasoning, or end a prompt with
     # more than the header. So put a plain answer in this one's place, and see where the two part.
-    marked = [*messages[:number], {"role": "assistant", "content": _MARK}, *messages[number + 1 :]]
-    before, found, _ = render(marked).partition(_MARK)
+    before, found, _ = render(_marked(messages, number)).partition(_MARK)
     start = len(os.path.commonprefix([before, text]))  # noqa: RUF071
     if not found or len(before) - start > _LONGEST_HEADER:
         raise _unmarked(number)
     return start
+
+
+def _marked(messages: list[Message], number: int) -> list[Message]:
+    return [*messages[:number], {"role": "assistant", "content": _MARK}, *messages[number + 1 :]]
 
 
 def _is_text_part(part: Any) -> bool:

@@ -7,12 +7,17 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 
-from jax_msa.layers.checkpoints import read_config
+from jax_msa.layers.configs import read_config
 from jax_msa.layers.options import layer_options
-from jax_msa.models.files import CheckpointError
+from jax_msa.layers.rope_scaling import ORIGINAL_LENGTH
+from jax_msa.models.files import CheckpointError, listed_end_tokens
 
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+# With the start of their classes' names in transformers.
+MODEL_TYPES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 SECTION = "jax_msa"  # the key in a saved config.json that holds the layer options
+TRAINED = "index_is_trained"  # in that section, where it is false
+# These describe the folder that a config came from, and not the model.
+_FOLDER_KEYS = (SECTION, "auto_map", "sparse_weights", "transformers_weights")
 
 # The layer options in `SECTION`. The rest describe a run, or have a key of transformers'.
 SAVED_OPTIONS = (
@@ -60,6 +65,7 @@ class Config:
     hidden_features: int
     vocabulary: int
     tied_embedding: bool
+    generation: str | None = dataclasses.field(default=None, repr=False)  # generation_config.json
 
     @classmethod
     def read(
@@ -69,7 +75,7 @@ class Config:
         if fixed := sorted(options.keys() & _DENSE_OPTIONS):
             raise TypeError(f"config.json decides {fixed}, so they are no options of a model")
         for name, default, supported in (
-            ("model_type", None, MODEL_TYPES),
+            ("model_type", None, tuple(MODEL_TYPES)),
             ("hidden_act", "silu", ("silu",)),
             ("mlp_bias", False, (False,)),
         ):
@@ -82,15 +88,18 @@ class Config:
         if config.get("quantization_config"):
             raise CheckpointError("config has a quantization_config; dequantise the model first")
         saved = config.get(SECTION, {})
-        if not isinstance(saved, Mapping) or saved.keys() - SAVED_OPTIONS:
+        if not isinstance(saved, Mapping) or saved.keys() - {*SAVED_OPTIONS, TRAINED}:
             raise CheckpointError(f"config's {SECTION} may hold {SAVED_OPTIONS}, but is {saved!r}")
 
-        dense = {name: value for name, value in config.items() if name != SECTION}
+        dense = {name: value for name, value in config.items() if name not in _FOLDER_KEYS}
+        saved = {name: value for name, value in saved.items() if name != TRAINED}
         others = {name: value for name, value in options.items() if name not in _ROPE_OPTIONS}
         if not others.get("index_branch", True):
             others.setdefault("mode", "dense")
         try:
-            if options.keys() & _ROPE_OPTIONS:
+            dense = _without_window(dense)
+            has_rivals = dense.get("rope_scaling") and "rope_parameters" in dense
+            if options.keys() & _ROPE_OPTIONS or has_rivals or ORIGINAL_LENGTH in dense:
                 dense = _with_rope(dense, options)
             keywords = read_config(dense, **{**saved, **others})
             layer_options(**{name: keywords[name] for name in keywords.keys() - {"in_features"}})
@@ -104,13 +113,32 @@ class Config:
         """The dense model's `config.json`."""
         return json.loads(self.text)
 
+    @property
+    def end_tokens(self) -> list[int]:
+        """Those that the generation config and the model's config list."""
+        configs = json.loads(self.generation or "{}"), self.to_dict()
+        return [token for config in configs for token in listed_end_tokens(config)]
 
-def saved_options(attention: Any) -> dict[str, Any]:
+
+def saved_section(attention: Any, is_trained: bool) -> dict[str, Any]:
     """What `SECTION` holds for a model with this attention layer."""
     options = {name: getattr(attention, name) for name in SAVED_OPTIONS}
+    options |= {} if is_trained else {TRAINED: False}
     return {
         name: jnp.dtype(value).name if name.endswith("dtype") and value is not None else value
         for name, value in options.items()
+    }
+
+
+def _without_window(config: dict[str, Any]) -> dict[str, Any]:
+    """Drop a window that spans the context. It must not start to slide if the context grows."""
+    window = config.get("sliding_window", config["model_type"] == "mistral")
+    if not config.get("use_sliding_window", window):
+        return config
+    read_config(config)  # refuses a shorter one
+    kept = config.keys() - {"layer_types", "use_sliding_window"}
+    return {name: value for name, value in config.items() if name in kept} | {
+        "sliding_window": None
     }
 
 
@@ -123,11 +151,14 @@ def _with_rope(config: dict[str, Any], options: Mapping[str, Any]) -> dict[str, 
     kind = wanted.get("rope_type", wanted.get("type")) if isinstance(wanted, Mapping) else None
     if earlier and kind == earlier["rope_type"]:
         rope["rope_scaling"] = {**earlier, **wanted}
-    config = {name: value for name, value in config.items() if name != "rope_parameters"} | rope
+    elif kind in ("llama3", "yarn") and ORIGINAL_LENGTH in config:
+        rope["rope_scaling"] = {ORIGINAL_LENGTH: config[ORIGINAL_LENGTH], **wanted}
+    overruling = "rope_parameters", ORIGINAL_LENGTH
+    config = {name: value for name, value in config.items() if name not in overruling} | rope
 
     scaling = read_config(config)["rope_scaling"]  # checked, and with its defaults
     config["rope_scaling"] = dict(scaling) if scaling else None
-    if scaling and (original := scaling.get("original_max_position_embeddings")):
+    if scaling and (original := scaling.get(ORIGINAL_LENGTH)):
         longest = max(config.get("max_position_embeddings", 0), int(original * scaling["factor"]))
         config["max_position_embeddings"] = longest
     return config

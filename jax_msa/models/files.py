@@ -1,11 +1,12 @@
-"""Find a model's folder, and read its files with errors that name them."""
+"""The files of a model's folder, and readers whose errors name them."""
 
+import functools
 import json
 import os
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import huggingface_hub
 import jax.numpy as jnp
 import numpy as np
 import safetensors
@@ -14,10 +15,12 @@ Source = str | os.PathLike[str]
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
-SHARDS = "model-*-of-*.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 # Kept apart, so that programs which read the dense model meet no unknown weight.
-INDEX_BRANCH = "index_branch.safetensors"
+INDEX_BRANCH = "index_branch/model.safetensors"
+INDEX_BRANCH_OF_0_2 = "index_branch.safetensors"
+SPARSE_INDEX = "sparse.safetensors.index.json"  # lists what transformers reads to run sparse
+MODELING = "modeling_msa.py"
 GENERATION_CONFIG = "generation_config.json"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TOKENIZER_FILES = (
@@ -29,29 +32,21 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
 )
 TEMPLATES = "additional_chat_templates/*.jinja"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 
 class CheckpointError(ValueError):
     """A model's file is missing or damaged, or describes what the decoder cannot compute."""
 
 
-def locate(source: Source) -> Path:
-    """The folder that `source` names, or else a download of that model from the hub."""
-    name = os.fspath(source)
-    if Path(name).is_dir():
-        return Path(name)
-    if Path(name).exists():
-        raise CheckpointError(f"{name!r} is a file; give the folder that holds the model")
-    if not isinstance(source, str):
-        raise CheckpointError(f"{name!r} is no folder")
-    wanted = [CONFIG, "model*.safetensors", SHARD_INDEX, INDEX_BRANCH, *TOKENIZER_FILES]
-    wanted += [GENERATION_CONFIG, TEMPLATES]
-    try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
-    except (OSError, ValueError) as error:
-        raise CheckpointError(
-            f"{name!r} is no folder, and the hub did not serve it: {error}"
-        ) from error
+class Tensor(NamedTuple):
+    """An array that is in memory only once it is read."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+
+
+Tensors = dict[str, Tensor]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -73,30 +68,23 @@ def listed_end_tokens(config: dict[str, Any]) -> list[int]:
     return tokens
 
 
-class TensorFiles:
-    """The tensors in a folder's safetensors files. Only the one asked for is held in memory."""
+def open_tensors(paths: Iterable[Path]) -> Tensors:
+    """The tensors in these safetensors files."""
+    tensors = {}
+    for path in paths:
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                for name in file.keys():  # noqa: SIM118
+                    shape = tuple(file.get_slice(name).get_shape())
+                    tensors[name] = Tensor(shape, functools.partial(_read_tensor, path, name))
+        except (OSError, safetensors.SafetensorError) as error:
+            raise CheckpointError(f"cannot read {path}: {error}") from error
+    return tensors
 
-    def __init__(self, folder: Path, *, with_index_branch: bool) -> None:
-        names = {WEIGHTS}
-        # As in transformers, a single file counts for more than an index left by an earlier save.
-        if (folder / SHARD_INDEX).exists() and not (folder / WEIGHTS).exists():
-            names = set(read_json(folder / SHARD_INDEX).get("weight_map", {}).values())
-        if with_index_branch:
-            names.add(INDEX_BRANCH)
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._paths: dict[str, Path] = {}
-        for path in (folder / name for name in sorted(names)):
-            try:
-                with safetensors.safe_open(path, "numpy") as file:
-                    for name in file.keys():  # noqa: SIM118
-                        self.shapes[name] = tuple(file.get_slice(name).get_shape())
-                        self._paths[name] = path
-            except (OSError, safetensors.SafetensorError) as error:
-                raise CheckpointError(f"cannot read {path}: {error}") from error
 
-    def read(self, name: str) -> np.ndarray:
-        with safetensors.safe_open(self._paths[name], "numpy") as file:
-            if (dtype := file.get_slice(name).get_dtype()) not in ("BF16", "F16", "F32", "F64"):
-                raise CheckpointError(f"{name!r} is stored as {dtype}; dequantise it first")
-            tensor = file.get_tensor(name)
-        return tensor.astype(jnp.float32) if dtype == "F64" else tensor
+def _read_tensor(path: Path, name: str) -> np.ndarray:
+    with safetensors.safe_open(path, "numpy") as file:
+        if (dtype := file.get_slice(name).get_dtype()) not in ("BF16", "F16", "F32", "F64"):
+            raise CheckpointError(f"{name!r} is stored as {dtype}; dequantise it first")
+        tensor = file.get_tensor(name)
+    return tensor.astype(jnp.float32) if dtype == "F64" else tensor

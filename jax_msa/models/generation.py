@@ -122,6 +122,4 @@ def _padded(prompts: Sequence[Prompt], vocabulary: int) -> tuple[np.ndarray, np.
 
 
 def _end_tokens(model: Decoder) -> list[int]:
-    listed = model.config.to_dict().get("eos_token_id")
-    from_config = [] if listed is None else np.ravel(listed).tolist()
-    return [*from_config, *(model.tokenizer.end_tokens if model.tokenizer else ())]
+    return [*model.config.end_tokens, *(model.tokenizer.end_tokens if model.tokenizer else ())]

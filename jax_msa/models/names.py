@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 from flax import nnx
 
 from jax_msa.layers import is_index_parameter
+from jax_msa.layers.checkpoints import PART_NAMES
 from jax_msa.models.decoder import Decoder
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 _MODULES = {
     "embedding": "model.embed_tokens",
@@ -19,17 +22,12 @@ _BLOCK_MODULES = {
     "gate": "mlp.gate_proj",
     "up": "mlp.up_proj",
     "down": "mlp.down_proj",
-    "query": "self_attn.q_proj",
-    "key": "self_attn.k_proj",
-    "value": "self_attn.v_proj",
-    "out": "self_attn.o_proj",
-    "query_norm": "self_attn.q_norm",
-    "key_norm": "self_attn.k_norm",
-    "index_query": "self_attn.indexer.q_proj",
-    "index_key": "self_attn.indexer.k_proj",
-    "index_query_norm": "self_attn.indexer.q_norm",
-    "index_key_norm": "self_attn.indexer.k_norm",
+    **{part: f"self_attn.{names[0]}" for part, names in PART_NAMES.items()},
 }
+
+
+def is_index_tensor(name: str) -> bool:
+    return ".self_attn.indexer." in name
 
 
 class Stored(NamedTuple):

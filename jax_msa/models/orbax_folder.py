@@ -1,5 +1,6 @@
 """Open the folders of version 0.1's `convert.py`: `model.json`, and Orbax's `parameters`."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,11 @@ def matches(folder: Path) -> bool:
     return (folder / "model.json").exists() and not (folder / CONFIG).exists()
 
 
+def remove(folder: Path) -> None:
+    (folder / "model.json").unlink()
+    shutil.rmtree(folder / "parameters")
+
+
 def config(folder: Path) -> dict[str, Any]:
     """The `config.json` that says what the folder's `model.json` does."""
     saved = read_json(folder / "model.json")
@@ -24,7 +30,6 @@ def config(folder: Path) -> dict[str, Any]:
         attention = saved["attention"] | {"dtype": saved["dtype"]}
         return {
             "model_type": "qwen3" if attention["qk_norm"] else "llama",
-            "architectures": ["Qwen3ForCausalLM" if attention["qk_norm"] else "LlamaForCausalLM"],
             "num_hidden_layers": saved["layers"],
             "hidden_size": saved["features"],
             "intermediate_size": saved["hidden_features"],

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 from safetensors.numpy import save_file
 
 from jax_msa import SparseAttention, is_index_parameter, linen
-from jax_msa.layers.checkpoints import read_config
+from jax_msa.layers.configs import read_config
 from jax_msa.layers.options import as_keywords
 from tests.support import ROOT
 from tests.support.layer_cases import (
@@ -167,6 +167,8 @@ def test_settings_without_effect_are_let_through():
         "quantization_config": {"quant_method": "mxfp8"},  # The weights show that they are floats.
         "sparse_attention_config": {"sparse_new_switch": False, "sparse_new_list": [0, 0]},
         "index_local_blocks": None,
+        "attention_dropout": 0.1,
+        "sliding_window": 2**20,  # longer than the context
     }
     assert SparseAttention.from_transformers(config, minimax_weights()).local_blocks == 1
 
@@ -261,10 +263,9 @@ def test_linen_keeps_its_initialisers_and_their_partitioning():
         ({"model_type": "mistral"}, "sliding_window=4096 makes layers 'sliding_attention'"),
         ({"model_type": "gpt_oss"}, "pass the layer_idx of a 'full_attention' layer"),
         ({"rope_interleaved": True}, "rope_interleaved"),
-        ({"sliding_window": 4096}, "sliding_window"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"sliding_window": 1024}, "sliding_window"),
+        ({"use_sliding_window": True, "sliding_window": 8}, "use_sliding_window"),
         ({"layer_types": ["sliding_attention"]}, "sliding_attention"),
-        ({"attention_dropout": 0.1}, "attention_dropout"),
         ({"sparse_attention_config": {"sparse_score_type": "lse"}}, "sparse_score_type"),
         ({"model_type": "gemma2"}, "model_type .* 'gemma2'"),
         ({"hidden_size": None}, "lacks 'hidden_size'"),

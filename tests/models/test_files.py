@@ -2,23 +2,39 @@
 
 import json
 import shutil
+import types
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import safetensors.numpy
+from flax import nnx
 
+import jax_msa
 from jax_msa import models
 from jax_msa.models import saving
 from tests.models.checkpoints import (
     LLAMA,
     SELECTION,
+    TOKENS,
     arrays,
     assert_same_parameters,
+    logits,
     write_checkpoint,
 )
-from tests.support.layer_cases import normal
+from tests.support.layer_cases import assert_close, normal
+
+M3 = "minimax_m3_vl_text"
+
+
+def rewrite(folder, change):
+    path = folder / "model.safetensors"
+    safetensors.numpy.save_file(change(safetensors.numpy.load_file(path)), path)
+
+
+def saved_config(folder):
+    return json.loads((folder / "config.json").read_text())
 
 
 def test_a_new_index_branch_starts_from_the_attention(model):
@@ -38,13 +54,122 @@ def test_a_saved_model_reopens_as_sparse_with_its_dense_files_unchanged(
     assert (attention.block_size, attention.top_k_blocks) == (4, 3)
     assert models.is_converted(str(tmp_path))
     assert not models.is_converted(dense_folder)
-    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+    assert len({path.stat().st_mode for path in tmp_path.rglob("*.*")}) == 1
     assert reopened.tokenizer == model.tokenizer == models.Tokenizer.from_folder(str(tmp_path))
     assert "chat_template.jinja" in dict(reopened.tokenizer.files)
     saved, original = (
         safetensors.numpy.load_file(each / "model.safetensors") for each in (tmp_path, dense_folder)
     )
     jax.tree.map(np.testing.assert_array_equal, saved, original)
+    assert [path.name for path in tmp_path.glob("*.safetensors")] == ["model.safetensors"]
+
+    # as version 0.2 saved it
+    (tmp_path / "index_branch/model.safetensors").rename(tmp_path / "index_branch.safetensors")
+    assert_same_parameters(models.from_pretrained(tmp_path), model)
+
+
+def test_an_untrained_index_stays_untrained(model, tmp_path):
+    untrained = nnx.clone(model)
+    untrained.mark_index_untrained()
+    models.save_pretrained(untrained, tmp_path)
+    assert not models.from_pretrained(tmp_path).index_is_trained
+    assert not models.is_converted(tmp_path)
+    assert "auto_map" not in saved_config(tmp_path)
+
+
+def test_adapters_are_merged(model, tmp_path):
+    adapted = nnx.clone(model)
+    models.add_lora(adapted, 2)
+    for part in (adapted.blocks.up, adapted.blocks.attention.query):
+        part.lora_b[...] += normal(*part.lora_b.shape)
+    models.save_pretrained(adapted, tmp_path)
+    expected = logits(adapted, TOKENS)
+    assert_close(logits(models.from_pretrained(tmp_path), TOKENS), expected)
+    assert abs(expected - logits(model, TOKENS)).max() > 0.1
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype", "message"),
+    [(7e4, "float16", "float16, .* pass dtype='bfloat16'"), (np.nan, None, "float32")],
+)
+def test_a_weight_that_is_not_finite_is_never_written(value, dtype, message, model, tmp_path):
+    broken = nnx.clone(model)
+    broken.blocks.up.kernel[1, 2, 3] = value
+    with pytest.raises(ValueError, match=f"up_proj.weight is not finite in {message}"):
+        models.save_pretrained(broken, tmp_path, dtype=dtype)
+    assert not any(tmp_path.iterdir())
+
+
+def test_saving_over_a_folder_keeps_nothing_of_the_old_model(model, tmp_path):
+    models.save_pretrained(model, tmp_path)
+    old = "generation_config.json", "tokenizer.model", "adapter_config.json", "pytorch_model.bin"
+    for name in (*old, "notes.txt"):
+        (tmp_path / name).write_text("{}")
+    bare = models.from_pretrained(write_checkpoint(tmp_path / "mine"), index_branch=False)
+    bare.tokenizer = None
+    models.save_pretrained(bare, tmp_path)
+    names = {path.name for path in tmp_path.iterdir()}
+    assert names == {"config.json", "model.safetensors", "notes.txt", "mine"}
+
+
+def test_the_generation_config_belongs_to_the_model(tmp_path):
+    (write_checkpoint(tmp_path) / "tokenizer.json").unlink()
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [5, 6]}')
+    models.save_pretrained(models.from_pretrained(tmp_path, index_branch=False), tmp_path / "new")
+    assert models.from_pretrained(tmp_path / "new", index_branch=False).config.end_tokens == [5, 6]
+
+
+@pytest.mark.parametrize(("old", "new"), [("model.embed_tokens", "lm_head"), ("model.", "")])
+def test_a_tied_model_loads_under_the_names_that_transformers_takes(old, new, model, tmp_path):
+    write_checkpoint(tmp_path)
+    rewrite(tmp_path, lambda tensors: {n.replace(old, new): each for n, each in tensors.items()})
+    found = models.from_pretrained(tmp_path, index_branch=False)
+    np.testing.assert_array_equal(found.embedding.embedding[...], model.embedding.embedding[...])
+
+
+def test_a_window_that_spans_the_context_stays_off_when_the_context_grows(tmp_path):
+    window = {"model_type": "mistral", "sliding_window": 64, "max_position_embeddings": 64}
+    write_checkpoint(tmp_path, LLAMA | window | {"attention_dropout": 0.1})
+    scaling = {"rope_type": "yarn", "factor": 2.0}
+    model = models.from_pretrained(tmp_path, index_branch=False, rope_scaling=scaling)
+    assert model.config.to_dict()["sliding_window"] is None
+
+
+def test_rival_rope_settings_are_read_as_in_transformers_and_saved_as_one(tmp_path):
+    length = "original_max_position_embeddings"
+    rope = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, length: 1024}, length: 8}
+    write_checkpoint(tmp_path, LLAMA | rope | {"rope_parameters": {"rope_theta": 1e6}})
+    with pytest.warns(UserWarning, match="rope_theta is 10000"):
+        config = models.from_pretrained(tmp_path, index_branch=False).config.to_dict()
+    assert (config["rope_theta"], config["rope_scaling"][length]) == (10_000, 8)
+    assert not {"rope_parameters", length} & config.keys()
+
+
+@pytest.mark.filterwarnings("ignore:vLLM needs")
+def test_the_m3_form_keeps_small_gains_in_bfloat16_and_is_read_back(tmp_path):
+    model = models.from_config(LLAMA | {"model_type": "qwen3", "head_dim": 8}, **SELECTION)
+    attention, small = model.blocks.attention, np.abs(normal(2, 16)) / 1000
+    model.blocks.attention_norm.scale[...] = small
+    attention.value.kernel[...] *= 1000
+    attention.query_norm.scale[...], attention.key_norm.scale[...] = small[:, :8], 1 / small[:, :8]
+    nnx.update(model, jax.tree.map(lambda x: x.astype("bfloat16").astype("f"), nnx.state(model)))
+    models.save_pretrained(model, tmp_path, dtype="bfloat16", model_type=M3)
+    rewrite(tmp_path, lambda tensors: {n: each.astype("bfloat16") for n, each in tensors.items()})
+    assert_close(logits(models.from_pretrained(tmp_path), TOKENS), logits(model, TOKENS), 2**-8)
+
+    assert saved_config(tmp_path)["layer_types"] == ["minimax_m3_sparse"] * 2
+    served = {n for p in tmp_path.glob("*.safetensors") for n in safetensors.numpy.load_file(p)}
+    parts = [
+        f"self_attn.{n}_{kind}"
+        for n in ("q", "k", "index_q", "index_k")
+        for kind in ("proj", "norm")
+    ]
+    parts += ["self_attn.v_proj", "self_attn.o_proj", "input_layernorm", "post_attention_layernorm"]
+    parts += ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
+    names = [f"model.layers.{n}.{part}" for n in range(2) for part in parts]
+    assert served == {
+        f"{n}.weight" for n in (*names, "model.embed_tokens", "model.norm", "lm_head")
+    }
 
 
 def test_a_converted_model_opens_as_the_dense_one(model, tmp_path):
@@ -53,7 +178,7 @@ def test_a_converted_model_opens_as_the_dense_one(model, tmp_path):
     assert dense.blocks.attention.mode == "dense"
     models.save_pretrained(dense, tmp_path)
     assert not models.is_converted(tmp_path)
-    assert not (tmp_path / "index_branch.safetensors").exists()
+    assert not (tmp_path / "index_branch").exists()
 
 
 def test_shards_replace_a_single_file_and_the_reverse(model, tmp_path, monkeypatch):
@@ -66,7 +191,7 @@ def test_shards_replace_a_single_file_and_the_reverse(model, tmp_path, monkeypat
     assert_same_parameters(models.from_pretrained(tmp_path), model)
     index = (tmp_path / "model.safetensors.index.json").read_bytes()
     models.save_pretrained(model, tmp_path)
-    assert [path.name for path in tmp_path.glob("model*")] == ["model.safetensors"]
+    assert [path.name for path in tmp_path.glob("model[.-]*")] == ["model.safetensors"]
     assert (tmp_path / "notes.txt").read_text() == "mine"
     (tmp_path / "model.safetensors.index.json").write_bytes(index)  # as transformers may leave it
     assert_same_parameters(models.from_pretrained(tmp_path), model)
@@ -151,6 +276,8 @@ def test_a_folder_of_version_0_1_opens_whole(dense_folder, tmp_path):
     ("config", "shapes", "message"),
     [
         ({"model_type": "gpt2"}, {}, "model_type .* 'gpt2'"),
+        ({"model_type": M3}, {}, "only if save_pretrained wrote it"),
+        ({"transformers_weights": "../model.safetensors"}, {}, "not inside"),
         ({"hidden_act": "gelu"}, {}, "hidden_act"),
         ({"vocab_size": "256"}, {}, "vocab_size must be a positive int"),
         ({"rope_scaling": {"rope_type": "longrope"}}, {}, "longrope"),
@@ -158,7 +285,7 @@ def test_a_folder_of_version_0_1_opens_whole(dense_folder, tmp_path):
         ({"quantization_config": {"quant_method": "fp8"}}, {}, "quantization_config"),
         ({"tie_word_embeddings": False}, {}, "lacks 'lm_head.weight'"),
         ({"num_key_value_heads": 3}, {}, "must divide num_heads=2"),
-        ({"jax_msa": {}}, {}, "lacks index_branch.safetensors; copy it there, or delete"),
+        ({"jax_msa": {}}, {}, "lacks index_branch/model.safetensors; copy it there, or delete"),
         ({"jax_msa": {"top_k": 4}}, {}, "jax_msa may hold .* but is {'top_k': 4}"),
         ({}, {"layers.1.self_attn.k_proj": None}, "lacks 'model.layers.1.self_attn.k_proj.weight'"),
         ({}, {"layers.0.mlp.up_proj": (24, 8)}, r"up_proj.weight' must be \[24, 16\]"),
@@ -191,3 +318,12 @@ def test_what_transformers_could_not_reproduce_is_refused(model, dense_folder, t
     with pytest.raises(ValueError, match="but got int8"):
         models.save_pretrained(model, tmp_path, dtype="int8")
     assert not any(tmp_path.iterdir())
+
+
+def test_a_failure_inside_flax_shows_its_cause(monkeypatch):
+    def import_module(name):
+        raise AttributeError("jax.core has no Effect")
+
+    monkeypatch.setattr(jax_msa, "importlib", types.SimpleNamespace(import_module=import_module))
+    with pytest.raises(ImportError, match="has no Effect"):
+        from jax_msa import SparseAttention  # noqa: F401

@@ -95,6 +95,7 @@ def test_parts_and_tools_stay_text_in_a_template_that_reads_them():
         "{% generation %}{{ m.content }}<end>{% endgeneration %}{% endif %}",
         # As in Qwen3's template, a turn changes once another follows it.
         "{{ m.content }}<end>{% if loop.last %}!{% endif %}",
+        "{{ m.content }}<end>{% if not loop.last %}?{% endif %}",
     ],
 )
 def test_answers_run_from_the_header_through_the_end_token(turn):
