@@ -5,7 +5,7 @@ import http.server
 import threading
 import time
 
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 
 from jax_msa import models
