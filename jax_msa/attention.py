@@ -5,13 +5,13 @@ heads of queries, keys and values, index queries and index keys; `D` and `Di` ar
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, overload
 
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_msa.checks import check_flag
-from jax_msa.core import Operands, Options, Result, attend, select
+from jax_msa.core import Operands, Options, Result, SampledLoss, attend, select
 from jax_msa.core.options import BLOCK_SIZE, TOP_K_BLOCKS, Implementation
 from jax_msa.parallel import ContextParallel
 
@@ -26,6 +26,55 @@ __all__ = [
     "sparse_attention",
     "warmup_attention",
 ]
+
+
+class _Keywords(TypedDict, total=False):
+    """For the overloads: the keywords that all three kinds of attention take."""
+
+    scale: float | None
+    segment_ids: ArrayLike | None
+    query_offset: ArrayLike | None
+    sinks: ArrayLike | None
+    context_parallel: ContextParallel | None
+    deterministic: bool
+    implementation: Implementation
+
+
+class _WarmupKeywords(_Keywords, total=False):
+    index_scale: float | None
+
+
+class _SparseKeywords(_WarmupKeywords, total=False):
+    top_k_blocks: int
+    block_size: int
+    local_blocks: int
+    init_blocks: int
+    block_indices: ArrayLike | None
+    selection_dtype: DTypeLike | None
+
+
+@overload
+def sparse_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    index_query: ArrayLike,
+    index_key: ArrayLike,
+    *,
+    loss_samples: None = None,
+    **keywords: Unpack[_SparseKeywords],
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def sparse_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    index_query: ArrayLike,
+    index_key: ArrayLike,
+    *,
+    loss_samples: int,
+    **keywords: Unpack[_SparseKeywords],
+) -> tuple[jax.Array, jax.Array, SampledLoss]: ...
 
 
 def sparse_attention(
@@ -50,7 +99,7 @@ def sparse_attention(
     deterministic: bool = False,
     implementation: Implementation = None,
     loss_samples: int | None = None,
-) -> tuple[Any, ...]:
+) -> tuple[jax.Array, jax.Array] | tuple[jax.Array, jax.Array, SampledLoss]:
     """Causal attention over the blocks of keys that the index branch selects for each query.
 
     Args:
@@ -110,6 +159,30 @@ def sparse_attention(
     return _with_loss(attend(operands, options))
 
 
+@overload
+def warmup_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    index_query: ArrayLike,
+    index_key: ArrayLike,
+    *,
+    loss_samples: None = None,
+    **keywords: Unpack[_WarmupKeywords],
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def warmup_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    index_query: ArrayLike,
+    index_key: ArrayLike,
+    *,
+    loss_samples: int,
+    **keywords: Unpack[_WarmupKeywords],
+) -> tuple[jax.Array, jax.Array, SampledLoss]: ...
+
+
 def warmup_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -126,7 +199,7 @@ def warmup_attention(
     deterministic: bool = False,
     implementation: Implementation = None,
     loss_samples: int | None = None,
-) -> tuple[Any, ...]:
+) -> tuple[jax.Array, jax.Array] | tuple[jax.Array, jax.Array, SampledLoss]:
     """Dense causal attention with the index loss over all visible keys, to train a new index.
 
     The arguments are those of `sparse_attention`.
@@ -190,6 +263,41 @@ def select_blocks(
     return select(operands, options)
 
 
+@overload
+def block_sparse_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    block_indices: ArrayLike,
+    *,
+    block_size: int = ...,
+    return_residual: Literal[False] = False,
+    **keywords: Unpack[_Keywords],
+) -> jax.Array: ...
+@overload
+def block_sparse_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    block_indices: ArrayLike,
+    *,
+    block_size: int = ...,
+    return_residual: Literal[True],
+    **keywords: Unpack[_Keywords],
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def block_sparse_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    block_indices: ArrayLike,
+    *,
+    block_size: int = ...,
+    return_residual: bool,
+    **keywords: Unpack[_Keywords],
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+
+
 def block_sparse_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -205,7 +313,7 @@ def block_sparse_attention(
     deterministic: bool = False,
     implementation: Implementation = None,
     return_residual: bool = False,
-) -> Any:
+) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Causal attention over the given blocks, `[B, T, Hi, K]`, with no index branch.
 
     The other arguments are those of `sparse_attention`.
@@ -230,7 +338,9 @@ def block_sparse_attention(
     return (result.out, result.lse) if return_residual else result.out
 
 
-def _with_loss(result: Result) -> tuple[Any, ...]:
+def _with_loss(
+    result: Result,
+) -> tuple[jax.Array, jax.Array] | tuple[jax.Array, jax.Array, SampledLoss]:
     if result.sampled_loss is None:
         return result.out, result.index_loss
     return result.out, result.index_loss, result.sampled_loss

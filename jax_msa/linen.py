@@ -27,6 +27,7 @@ from jax_msa.layers.options import (
 )
 from jax_msa.layers.parameters import has_bias, norm_sizes, projection_shapes
 from jax_msa.layers.projections import Parts, project, rotary_positions
+from jax_msa.layers.results import typed_results
 from jax_msa.parallel import ContextParallel
 from jax_msa.recall import Recall
 
@@ -106,6 +107,7 @@ class SparseAttention(nn.Module, LayerOptions):
         loaded = {"params": nnx.to_pure_dict(nnx.state(layer, nnx.Param))}
         return module, jax.tree.unflatten(jax.tree.structure(boxes), jax.tree.leaves(loaded))
 
+    @typed_results
     def __call__(
         self,
         x: jax.Array,

@@ -5,12 +5,11 @@ Exits with 1 on a mismatch. Paste the output into a bug report.
 """
 
 import argparse
+import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -127,8 +126,14 @@ def _selections(shape: Shape) -> list[Program]:
     return [exact, dataclasses.replace(exact, selection_dtype="float8_e4m3fn")]
 
 
-def _default_build() -> AbstractContextManager[object]:
-    return mock.patch.dict(os.environ, JAX_MSA_MATRIX="")
+@contextlib.contextmanager
+def _default_build() -> Iterator[None]:
+    """For a process that has chosen another. A program takes its build when it is traced."""
+    chosen = os.environ.pop("JAX_MSA_MATRIX")
+    try:
+        yield
+    finally:
+        os.environ["JAX_MSA_MATRIX"] = chosen
 
 
 def _inputs(program: Program) -> tuple[Arrays, Arrays, Arrays]:

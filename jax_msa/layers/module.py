@@ -1,5 +1,6 @@
 """The NNX layers."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -11,6 +12,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_msa.checks import check_size
+from jax_msa.core.options import BLOCK_SIZE, TOP_K_BLOCKS, Implementation
 from jax_msa.layers import cache as caches
 from jax_msa.layers import checkpoints, computation, configs
 from jax_msa.layers.cache import StackedCache
@@ -26,6 +28,7 @@ from jax_msa.layers.options import (
 )
 from jax_msa.layers.parameters import has_bias, norm_sizes, projection_shapes
 from jax_msa.layers.projections import Parts, project, rotary_positions
+from jax_msa.layers.results import typed_results
 from jax_msa.parallel import ContextParallel
 from jax_msa.recall import Recall
 
@@ -35,7 +38,8 @@ _LECUN_NORMAL = nnx.initializers.lecun_normal()
 class Indexer(IndexerOptions, nnx.Module):
     """The index branch alone, for an attention layer of your own that calls `sparse_attention`.
 
-    It has the index parameters of `SparseAttention`, under the same names.
+    It has the index parameters of `SparseAttention`, under the same names. The arguments
+    not listed here become attributes, which `jax_msa.layers.options.IndexerOptions` describes.
 
     Args:
         in_features: Channels of the input.
@@ -43,21 +47,30 @@ class Indexer(IndexerOptions, nnx.Module):
         kernel_init: For the `[in_features, heads * channels]` kernels.
         index_key_kernel_init: For the index key instead, whose one head cannot be sharded.
         scale_init: For the norms' scales.
-        **options: `num_index_heads`, and any other attribute of
-            `jax_msa.layers.options.IndexerOptions`.
     """
 
     def __init__(
         self,
         *,
         in_features: int,
+        num_index_heads: int,
         rngs: nnx.Rngs,
+        num_index_key_heads: int = 1,
+        index_head_dim: int | None = None,
+        index_norm: bool = True,
+        norm_epsilon: float = 1e-6,
+        index_rotary_dim: int | None = None,
+        rope_theta: float = 10_000.0,
+        rope_scaling: Mapping[str, Any] | None = None,
+        rope_frequencies: ArrayLike | Sequence[float] | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = "float32",
         kernel_init: nnx.Initializer = _LECUN_NORMAL,
         index_key_kernel_init: nnx.Initializer | None = None,
         scale_init: nnx.Initializer = nnx.initializers.ones,
-        **options: Any,
     ) -> None:
-        IndexerOptions.__init__(self, **as_keywords(indexer_options(**options)))
+        options = indexer_options(**_fields(IndexerOptions, locals()))
+        IndexerOptions.__init__(self, **as_keywords(options))
         self.in_features = in_features
         kernel_inits = {"index_key": index_key_kernel_init}
         _add_parts(self, rngs, kernel_init, kernel_inits, nnx.initializers.zeros, scale_init)
@@ -84,6 +97,9 @@ class Indexer(IndexerOptions, nnx.Module):
 class SparseAttention(LayerOptions, nnx.Module):
     """Causal self-attention with an index branch that picks the blocks of keys to read.
 
+    The arguments not listed here become attributes, which `jax_msa.layers.options.LayerOptions`
+    and `IndexerOptions` describe.
+
     Args:
         in_features: Channels of the input.
         rngs: Draws the initial parameters.
@@ -94,26 +110,63 @@ class SparseAttention(LayerOptions, nnx.Module):
         bias_init: For the biases.
         scale_init: For the norms' scales.
         sinks_init: For the sinks.
-        **options: `num_heads`, and any other attribute of `jax_msa.layers.options.LayerOptions`.
     """
 
     out: nnx.Linear
+    index_key: nnx.Linear
     cache_index: nnx.Cache[jax.Array]
 
     def __init__(
         self,
         *,
         in_features: int,
+        num_heads: int,
         rngs: nnx.Rngs,
+        num_kv_heads: int | None = None,
+        head_dim: int = 128,
+        out_features: int | None = None,
+        # The index branch and its selection
+        index_branch: bool = True,
+        num_index_heads: int | None = None,
+        num_index_key_heads: int = 1,
+        index_head_dim: int | None = None,
+        top_k_blocks: int = TOP_K_BLOCKS,
+        block_size: int = BLOCK_SIZE,
+        local_blocks: int = 1,
+        init_blocks: int = 0,
+        selection_dtype: DTypeLike | None = None,
+        # Norms and the rotary embedding
+        qk_norm: bool = True,
+        qk_norm_across_heads: bool = False,
+        index_norm: bool = True,
+        norm_epsilon: float = 1e-6,
+        rotary_dim: int | None = None,
+        index_rotary_dim: int | None = None,
+        rope_theta: float = 10_000.0,
+        rope_scaling: Mapping[str, Any] | None = None,
+        rope_frequencies: ArrayLike | Sequence[float] | None = None,
+        # Optional parameters
+        use_bias: bool = False,
+        use_out_bias: bool | None = None,
+        use_sinks: bool = False,
+        output_gate: bool = False,
+        # How it runs
+        mode: Mode = "sparse",
+        decode: bool = False,
+        index_cache_dtype: DTypeLike | None = None,
+        deterministic_gradients: bool = False,
+        implementation: Implementation = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = "float32",
         kernel_init: nnx.Initializer = _LECUN_NORMAL,
         out_kernel_init: nnx.Initializer | None = None,
         index_key_kernel_init: nnx.Initializer | None = None,
         bias_init: nnx.Initializer = nnx.initializers.zeros,
         scale_init: nnx.Initializer = nnx.initializers.ones,
         sinks_init: nnx.Initializer = nnx.initializers.zeros,
-        **options: Any,
     ) -> None:
-        LayerOptions.__init__(self, **as_keywords(layer_options(**options)))
+        options = layer_options(**_fields(LayerOptions, locals()))
+        LayerOptions.__init__(self, **as_keywords(options))
         self.in_features = in_features
         self._always_dense = not self.index_branch and self.mode == "dense"
         kernel_inits = {"out": out_kernel_init, "index_key": index_key_kernel_init}
@@ -153,6 +206,7 @@ class SparseAttention(LayerOptions, nnx.Module):
             parameter.set_value(_placed_like(array, parameter.get_value()))
         return layer
 
+    @typed_results
     def __call__(
         self,
         x: jax.Array,
@@ -288,6 +342,11 @@ class SparseAttention(LayerOptions, nnx.Module):
         if not hasattr(self, "cache_index"):
             raise ValueError("decoding needs a cache; call init_cache first")
         return {name: getattr(self, name).get_value() for name in caches.variable_names(self)}
+
+
+def _fields(kind: type[IndexerOptions], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a constructor's arguments that are options of this kind."""
+    return {field.name: arguments[field.name] for field in dataclasses.fields(kind)}
 
 
 def _add_parts(

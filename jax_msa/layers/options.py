@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jax_msa import core
 from jax_msa.checks import check_flag, check_number, check_size
-from jax_msa.core.options import BLOCK_SIZE, TOP_K_BLOCKS
+from jax_msa.core.options import BLOCK_SIZE, TOP_K_BLOCKS, Implementation
 from jax_msa.layers import rope_scaling
 
 Mode = Literal["sparse", "warmup", "dense"]
@@ -98,7 +98,7 @@ class LayerOptions(IndexerOptions):
     use_sinks: bool = False
     output_gate: bool = False
     deterministic_gradients: bool = False
-    implementation: Literal["cuda", "xla"] | None = None
+    implementation: Implementation = None
     mode: Mode = "sparse"
     decode: bool = False
     index_cache_dtype: DTypeLike | None = None

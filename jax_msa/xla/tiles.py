@@ -55,11 +55,11 @@ def for_each_tile(
     return _walk_selected(visit, state, blocks, start, position, key_count, block_size)
 
 
-Visit = Callable[[State, jax.Array, jax.Array, int], State]
+OnTile = Callable[[State, jax.Array, jax.Array, int], State]
 
 
 def _walk_selected(
-    visit: Visit[State],
+    visit: OnTile[State],
     state: State,
     blocks: jax.Array,
     start: jax.Array,
@@ -87,7 +87,7 @@ def _walk_selected(
 
 
 def _walk_visible(
-    visit: Visit[State],
+    visit: OnTile[State],
     state: State,
     start: jax.Array,
     position: jax.Array,

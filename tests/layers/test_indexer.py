@@ -58,7 +58,7 @@ def test_it_sends_gradient_to_its_parameters_and_none_to_its_input():
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({}, TypeError, "num_index_heads must be an int, but got None"),
+        ({}, TypeError, "num_index_heads"),
         (OPTIONS | {"num_index_heads": 3}, ValueError, "num_index_key_heads must divide"),
         (OPTIONS | {"index_rotary_dim": 8}, ValueError, "at most index_head_dim=6"),
         (OPTIONS | {"num_heads": 4}, TypeError, "num_heads"),

@@ -312,7 +312,7 @@ def test_the_linen_twin_scans_with_partitioned_parameters():
         ({"rope_theta": None}, TypeError, "rope_theta must be a number"),
         ({"norm_epsilon": "1e-6"}, TypeError, "norm_epsilon must be a number"),
         ({"use_bias": "false"}, TypeError, "use_bias must be True or False"),
-        ({"deterministic_gradients": 1}, TypeError, "deterministic_gradients is 1"),
+        ({"deterministic_gradients": 1}, TypeError, "deterministic_gradients must be .* but got 1"),
         ({"num_heads": 6, "num_index_heads": 3}, ValueError, "must divide the other"),
         ({"mode": "warm"}, ValueError, "mode must be one of"),
         ({"index_cache_dtype": jnp.float8_e4m3fn}, ValueError, "with the same selection_dtype"),

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax_msa.core.blocks import LONGEST_COMPARED_ROW, repeats, repeats_in_sorted
 from jax_msa.primitives import Candidates, LossTerms
 
-Attention = tuple[jax.Array, jax.Array]
+OutputAndLse = tuple[jax.Array, jax.Array]
 
 
 def widen(tree: Any) -> Any:
@@ -21,7 +21,7 @@ def sums(first: Any, second: Any) -> Any:
     return jax.tree.map(jnp.add, first, second)
 
 
-def attention(first: Attention, second: Attention) -> Attention:
+def attention(first: OutputAndLse, second: OutputAndLse) -> OutputAndLse:
     """The mean of the outputs, each weighted by its part of the softmax's denominator."""
     lse = jnp.logaddexp(first[1], second[1])
     finite = jnp.where(lse == -jnp.inf, 0, lse)
