@@ -341,7 +341,7 @@ def test_bad_options_are_named(options, error, message):
         ({}, {"segment_ids": np.zeros(30, int)}, ValueError, "segment_ids"),
         ({}, {"lengths": np.array([1, 1])}, ValueError, "lengths is for decoding"),
         ({}, {"mode": "warmup", "block_indices": np.zeros(1)}, ValueError, "needs mode='sparse'"),
-        ({}, {"loss_samples": 0}, ValueError, "loss_samples is"),
+        ({}, {"loss_samples": 0}, ValueError, "loss_samples must be"),
         ({"index_branch": False}, {}, ValueError, "pass another layer's block_indices"),
     ],
 )

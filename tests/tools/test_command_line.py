@@ -216,7 +216,7 @@ def test_check_compares_a_build_s_selection_with_the_default_s(monkeypatch, caps
 
     @functools.wraps(select_blocks)
     def one_block_off_on_tcgen05(*arguments, **options):
-        wrong = faulty and os.environ["JAX_MSA_MATRIX"] == "tcgen05"
+        wrong = faulty and os.environ.get("JAX_MSA_MATRIX") == "tcgen05"
         return select_blocks(*arguments, **options).at[0, 50, 0, 0].add(int(wrong))
 
     monkeypatch.setenv("JAX_MSA_MATRIX", "tcgen05")
