@@ -1,0 +1,1 @@
+"""A model's way into MaxText's trainer and back. Only `run` imports MaxText."""
