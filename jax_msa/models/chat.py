@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,6 @@ from typing import Any
 
 import jinja2
 import numpy as np
-import tokenizers
 
 Message = Mapping[str, Any]
 Render = Callable[..., str]
@@ -32,8 +32,8 @@ class ChatTemplate:
         if not tokenizer.chat_template:
             raise ValueError("the model has no chat template")
         self._tokenizer = tokenizer
-        self._special = [each for each in tokenizer.added_tokens_decoder.values() if each.special]
-        spellings = sorted((each.content for each in self._special), key=len, reverse=True)
+        added = tokenizer.added_tokens_decoder.values()
+        spellings = sorted((each.content for each in added if each.special), key=len, reverse=True)
         firsts = sorted({spelling[0] for spelling in spellings})
         self._stand_ins = {first: chr(ord(_MARK) - 1 - n) for n, first in enumerate(firsts)}
         self._spelling = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
@@ -115,13 +115,16 @@ class ChatTemplate:
     @functools.cached_property
     def _unescaping_tokenizer(self) -> Any:
         tokenizer = copy.deepcopy(self._tokenizer)
-        backend, normalizers = tokenizer.backend_tokenizer, tokenizers.normalizers
-        steps = [normalizers.Replace(new, old) for old, new in self._stand_ins.items()]
-        steps += [] if backend.normalizer is None else [backend.normalizer]
-        backend.normalizer = normalizers.Sequence(steps)
-        # Special tokens must be matched while the stand-ins are in place.
-        settings = (each.__getstate__() | {"normalized": False} for each in self._special)
-        backend.add_special_tokens([tokenizers.AddedToken(**each) for each in settings])
+        saved = json.loads(tokenizer.backend_tokenizer.to_str())
+        steps = [
+            {"type": "Replace", "pattern": {"String": stand_in}, "content": first}
+            for first, stand_in in self._stand_ins.items()
+        ]
+        steps += filter(None, [saved["normalizer"]])
+        saved["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        for token in saved["added_tokens"]:
+            token["normalized"] &= not token["special"]  # matched while the stand-ins are in place
+        tokenizer.backend_tokenizer.__setstate__(json.dumps(saved).encode())
         return tokenizer
 
     def _prepared(
