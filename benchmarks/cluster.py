@@ -7,6 +7,10 @@
 model: it times one GPU's share of the kernels, and divides the bytes of its transfers by the links'
 speeds. The layout is zigzag. One node gathers all keys; several gather within a node and form a
 ring, unless --strategy says otherwise.
+
+The share is the middle shard's step on one document, with a local copy for each transfer. For
+MiniMax-M3, a ring of V visits over nodes of 8 brings a GPU 7 V shards from its own node, at 10,752
+bytes a token. From other nodes come V - 1 shards of keys at 6,144, and V of gradients at 4,608.
 """
 
 import argparse

@@ -34,6 +34,7 @@ class IndexerOptions:
         rope_frequencies: In place of those two, the radians by which each pair of channels turns
             from one token to the next.
         dtype: The computation's dtype; by default promoted from the input and the parameters.
+            Norms and rotations are computed in at least float32.
         param_dtype: The parameters' dtype.
     """
 
