@@ -67,10 +67,13 @@ class StackedCache:
         """The cache without each row's last `counts` tokens: an integer, or one for each row."""
         return dataclasses.replace(self, index=rolled_back_index(self.index, counts, batch_axis=0))
 
-    def store(
-        self, at: jax.Array, heads: Mapping[str, jax.Array], documents: jax.Array, index: jax.Array
-    ) -> Self:
-        """Write tokens at the positions `at`, `[B, T]`. A position past the end is dropped.
+    def advance(self, at: jax.Array, documents: jax.Array, index: jax.Array) -> Self:
+        """Record the documents of the tokens at `at`, and take the new `index`."""
+        documents = _write(self.documents, at, documents)
+        return dataclasses.replace(self, index=sharded_as(index, self.index), documents=documents)
+
+    def store(self, at: jax.Array, heads: Mapping[str, jax.Array]) -> Self:
+        """Write tokens at distinct positions `at`, `[B, T]`. Those past the end are dropped.
 
         A value that is not finite would reach other documents, through a product with a weight of
         0. It is stored as zeros and its key as NaN, which only the queries that see it meet.
@@ -79,12 +82,13 @@ class StackedCache:
         is_finite = jnp.isfinite(new["value"]).all(axis=-1, keepdims=True)
         for name, otherwise in (("value", 0), ("key", jnp.nan)):
             new[name] = jnp.where(sharded_as(is_finite, new[name], 3), new[name], otherwise)
-        return dataclasses.replace(
-            self,
-            index=sharded_as(index, self.index),
-            heads={name: _write(stored, at, new[name]) for name, stored in self.heads.items()},
-            documents=_write(self.documents, at, documents),
-        )
+        written = {name: _write(stored, at, new[name]) for name, stored in self.heads.items()}
+        return dataclasses.replace(self, heads=written)
+
+
+def most_layers(capacity: int) -> int:
+    """How many layers can share a cache. The kernels count its tokens in 24 bits."""
+    return (MAX_LENGTH + GAP) // (check_size("the cache's capacity", capacity) + GAP)
 
 
 def empty(
@@ -100,9 +104,9 @@ def empty(
     batch, capacity, _ = input_shape
     check_size("num_layers", layers)
     check_size("the cache's batch", batch)
-    check_size("the cache's capacity", capacity)
+    check_size("the cache's capacity", capacity, most=MAX_LENGTH)
     tokens = layers * (capacity + GAP) - GAP
-    if tokens > MAX_LENGTH:
+    if layers > most_layers(capacity):
         raise ValueError(
             f"{layers} layers can share a cache of capacity {(MAX_LENGTH + GAP) // layers - GAP:,} "
             f"at most, but got {capacity:,}; divide the layers among several caches"
@@ -197,9 +201,14 @@ def _converted(array: jax.Array, dtype: jnp.dtype) -> jax.Array:
 
 
 def _write(stored: jax.Array, at: jax.Array, new: jax.Array) -> jax.Array:
-    return jax.vmap(lambda row, at, tokens: row.at[at].set(tokens, mode="drop"))(
-        stored, sharded_as(at, stored, 1), sharded_as(new, stored)
-    )
+    if at.size == 1:  # On a GPU XLA makes several kernels of a scatter with one index.
+        at = jnp.pad(at, [(0, 0), (0, 1)], constant_values=stored.shape[1] + 1)
+        new = jnp.broadcast_to(new, (1, 2, *new.shape[2:]))
+
+    def of_row(row: jax.Array, at: jax.Array, tokens: jax.Array) -> jax.Array:
+        return row.at[at].set(tokens, mode="drop", unique_indices=True)
+
+    return jax.vmap(of_row)(stored, sharded_as(at, stored, 1), sharded_as(new, stored))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

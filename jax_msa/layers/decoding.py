@@ -3,6 +3,7 @@
 All of this takes time in proportion to the new tokens, and none in proportion to the capacity.
 """
 
+import dataclasses
 import functools
 import numbers
 from typing import NamedTuple
@@ -32,6 +33,23 @@ class Placement(NamedTuple):
     cache_index: jax.Array  # [B, layers], `StackedCache.index` after the call
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PlacedCache(StackedCache):
+    """A cache that has counted a call's tokens in all its layers, and lacks only their heads."""
+
+    placement: Placement  # in the first layer
+
+
+def place_once(
+    options: LayerOptions, cache: StackedCache, x: jax.Array, lengths: jax.Array
+) -> PlacedCache:
+    """Spare each layer the work of `place`, where all hold the same tokens of one document."""
+    placement = place(options, cache, 0, x, lengths, None)
+    index = jnp.broadcast_to(placement.cache_index[:, :1], cache.index.shape)
+    return PlacedCache(index, cache.heads, cache.documents, placement)
+
+
 def place(
     options: LayerOptions,
     cache: StackedCache,
@@ -41,6 +59,11 @@ def place(
     segment_ids: jax.Array | None,
 ) -> Placement:
     """Check a call's arguments, and place the tokens of `x` after those that each row has."""
+    if isinstance(cache, PlacedCache):
+        start, position = cache.placement.visibility
+        layer_start = _checked_layer(layer_idx, cache.index.shape[1]) * (cache.capacity + GAP)
+        offset = jnp.where(position >= 0, layer_start, 0)
+        return cache.placement._replace(visibility=Visibility(offset + start, offset + position))
     batch, length, _ = x.shape
     _check_fit(options, cache, batch, length)
     return _place(
@@ -56,8 +79,12 @@ def place(
 
 def extend(cache: StackedCache, placement: Placement, heads: Heads) -> StackedCache:
     """The cache with the new tokens' `heads`."""
-    at = jnp.where(placement.is_stored, placement.visibility.position, cache.documents.shape[1])
-    return cache.store(at, heads, placement.documents, placement.cache_index)
+    position = placement.visibility.position
+    past_the_end = cache.documents.shape[1] + jnp.arange(position.shape[1], dtype=jnp.int32)[None]
+    at = jnp.where(placement.is_stored, position, past_the_end)
+    if not isinstance(cache, PlacedCache):
+        cache = cache.advance(at, placement.documents, placement.cache_index)
+    return cache.store(at, heads)
 
 
 def follow_keys(cache: StackedCache, heads: Heads) -> StackedCache:

@@ -12,10 +12,12 @@ from jax.typing import ArrayLike
 from jax_msa.checks import check_size
 from jax_msa.core.remat import save_context
 from jax_msa.core.sampled_loss import SampledLoss
-from jax_msa.layers import SparseAttention, StackedCache
-from jax_msa.models.batch import IGNORED, is_known, sees_unknown
+from jax_msa.layers import SparseAttention
+from jax_msa.models.batch import Batch, is_known, sees_unknown, weighted_sum
 from jax_msa.models.chunks import map_chunks
 from jax_msa.models.config import Config
+from jax_msa.models.decoding import Cache, empty_cache, through_layers
+from jax_msa.models.read_out import ReadOut
 from jax_msa.models.sharding import Parts, TokenLayout, mesh_axes, on_each_device, reshard
 from jax_msa.models.tokenizer import Tokenizer
 from jax_msa.parallel import ContextParallel
@@ -131,7 +133,7 @@ class Decoder(nnx.Module):
                 mode=mode,
                 context_parallel=context_parallel,
             )
-            return self._read_out(parts)(x), index_loss
+            return self._read_out(parts).logits(x), index_loss
 
         return self._over_tokens(
             run, mode, context_parallel, tokens=tokens, segment_ids=segment_ids
@@ -174,10 +176,46 @@ class Decoder(nnx.Module):
                 context_parallel=context_parallel,
                 loss_samples=loss_samples,
             )
-            return self._cross_entropy(parts, x, targets), *index_losses
+            return self._read_out(parts).score(x, targets)[0], *index_losses
 
         arrays = {"tokens": tokens, "targets": targets, "segment_ids": segment_ids}
         return self._over_tokens(run, mode, context_parallel, **arrays)
+
+    def summed_losses(
+        self, batch: Batch, remat: Policy, frozen: bool, **keywords: Any
+    ) -> tuple[jax.Array, ...]:
+        """What `train_step` differentiates. It has checked the batch, and filled in both masks.
+
+        Returns:
+            The weighted sums of the cross-entropy (0 if `frozen`), of the index loss and of its
+            sample, and the sample's weight.
+        """
+
+        def run(parts: Parts, batch: Batch) -> list[jax.Array]:
+            x, index_loss, sample = self._layers(
+                parts, batch.tokens, remat, frozen, segment_ids=batch.segment_ids, **keywords
+            )
+            sums = [weighted_sum(each, batch.index_mask) for each in (index_loss, *sample)]
+            loss = jnp.zeros_like(sums[0])
+            if not frozen:
+                loss = self._read_out(parts).weighted_loss(x, batch.targets, batch.mask)
+            return [each[None, None] for each in (loss, *sums)]
+
+        layout = TokenLayout.choose(*batch.tokens.shape, keywords["context_parallel"])
+        arrays = [jax.tree.map(layout.split, batch)]
+        by_device = on_each_device(run, self, layout, arrays, layout.spec, layout.spec)
+        return tuple(each.sum() for each in by_device)
+
+    def score(
+        self, tokens: ArrayLike, targets: ArrayLike, *, mode: str | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        """Each token's cross-entropy as in `losses`, and whether its target is the likeliest."""
+
+        def run(mode: str, parts: Parts, tokens: jax.Array, targets: jax.Array) -> Any:
+            x, _ = self._layers(parts, tokens, None, mode=mode)
+            return self._read_out(parts).score(x, targets)
+
+        return self._over_tokens(run, mode, None, tokens=tokens, targets=targets)
 
     def last_logits(self, tokens: ArrayLike, count: int, *, mode: str | None = None) -> jax.Array:
         """The logits of each row's last `count` tokens alone, `[B, count, vocabulary]`."""
@@ -185,7 +223,7 @@ class Decoder(nnx.Module):
 
         def run(mode: str, parts: Parts, tokens: jax.Array) -> jax.Array:
             x, _ = self._layers(parts, tokens, None, mode=mode)
-            return self._read_out(parts)(x[:, -count:])
+            return self._read_out(parts).logits(x[:, -count:])
 
         return self._over_tokens(run, mode, None, tokens=tokens)
 
@@ -213,23 +251,21 @@ class Decoder(nnx.Module):
 
             x, (recall, blocks) = jax.lax.scan(layer, self._embed(parts, tokens), stacked)
             is_void = sees_unknown(tokens, segment_ids, self.config.vocabulary)
-            return _voided(self._cross_entropy(parts, x, targets), is_void), recall, blocks
+            return _voided(self._read_out(parts).score(x, targets)[0], is_void), recall, blocks
 
         arrays = checked_tokens(tokens=tokens, targets=targets, segment_ids=segment_ids)
         layout = TokenLayout()  # Recall is a mean over whole rows, so every device takes them all.
         return on_each_device(run, self, layout, jax.tree.map(layout.split, arrays), *[jax.P()] * 2)
 
-    def make_cache(self, batch: int, capacity: int) -> StackedCache:
+    def make_cache(self, batch: int, capacity: int) -> Cache:
         """An empty cache for `decode`, with room for `capacity` tokens in each row."""
-        return self.blocks.attention.make_stacked_cache(
-            self.config.layers,
-            (batch, capacity, self.config.features),
-            sharding=TokenLayout.choose(batch, 1, None).row_spec if mesh_axes() else None,
-        )
+        shape = batch, capacity, self.config.features
+        sharding = TokenLayout.choose(batch, 1, None).row_spec if mesh_axes() else None
+        return empty_cache(self.blocks.attention, self.config.layers, shape, sharding)
 
     def decode(
-        self, tokens: ArrayLike, lengths: ArrayLike, cache: StackedCache, *, mode: str | None = None
-    ) -> tuple[jax.Array, StackedCache]:
+        self, tokens: ArrayLike, lengths: ArrayLike, cache: Cache, *, mode: str | None = None
+    ) -> tuple[jax.Array, Cache]:
         """Append the first `lengths[b]` of each row's `tokens`, `[B, T]`, to the cache.
 
         `lengths` are clipped to `0..T`.
@@ -240,21 +276,11 @@ class Decoder(nnx.Module):
         """
 
         def run(mode: str, parts: Parts, tokens: jax.Array, lengths: jax.Array, cache: Any) -> Any:
-            stacked, as_block = parts.stacked_blocks()
-
-            def layer(carry: Any, scanned: Any) -> tuple[Any, None]:
-                (x, cache), (number, state) = carry, scanned
-                x, _, cache = as_block(state)(
-                    x, cache=cache, layer_idx=number, lengths=lengths, mode=mode
-                )
-                return (x, cache), None
-
-            # As a scanned input, and not in the carry, the cache would be copied for every token.
-            first = self._embed(parts, tokens, unknown=jnp.nan), cache
-            (x, cache), _ = jax.lax.scan(layer, first, (jnp.arange(self.config.layers), stacked))
+            x = self._embed(parts, tokens, unknown=jnp.nan)
+            x, cache = through_layers(parts, self.blocks.attention, x, lengths, cache, mode)
             at = jnp.clip(lengths.astype(jnp.int32), 1, tokens.shape[1]) - 1
             last = jnp.take_along_axis(x, at[:, None, None], axis=1)
-            return self._read_out(parts)(last)[:, 0], cache
+            return self._read_out(parts).logits(last)[:, 0], cache
 
         (tokens,) = checked_tokens(tokens=tokens)
         layout = TokenLayout.choose(len(tokens), 1, None)
@@ -265,6 +291,10 @@ class Decoder(nnx.Module):
         return self._in_mode(
             mode, lambda mode: on_each_device(partial(run, mode), self, layout, arrays, rows, rows)
         )
+
+    def default_mode(self) -> str:
+        """The mode of a call that names none. Pass it into a `jit`, to compile only that mode."""
+        return self._in_mode(None, lambda mode: mode)
 
     def _index_has_changed(self) -> bool | jax.Array:
         if self._untrained_checksum is None:
@@ -328,24 +358,8 @@ class Decoder(nnx.Module):
         x = jnp.take(embedding.embedding[...], tokens, axis=0, mode="clip").astype(embedding.dtype)
         return jnp.where(is_known(tokens, self.config.vocabulary)[..., None], x, unknown)
 
-    def _read_out(self, parts: Parts) -> Callable[[jax.Array], jax.Array]:
-        """The function from the last layer's output to float32 logits."""
-        norm = parts.get("norm")
-        head = parts.get("embedding").attend if self.config.tied_embedding else parts.get("head")
-        return lambda x: head(norm(x)).astype(jnp.float32)
-
-    def _cross_entropy(self, parts: Parts, x: jax.Array, targets: jax.Array) -> jax.Array:
-        read_out, vocabulary = self._read_out(parts), self.config.vocabulary
-
-        def of_chunk(x: jax.Array, targets: jax.Array) -> jax.Array:
-            logits = read_out(x)
-            # A mask fuses with its neighbours, where a gather's gradient would be a scatter.
-            is_target = jnp.arange(vocabulary) == targets[..., None]
-            return jax.nn.logsumexp(logits, axis=-1) - logits.sum(axis=-1, where=is_target)
-
-        losses = map_chunks(of_chunk, vocabulary, x, targets)
-        otherwise = jnp.where(targets.astype(jnp.int32) == IGNORED, 0, jnp.nan)
-        return jnp.where(is_known(targets, vocabulary), losses, otherwise)
+    def _read_out(self, parts: Parts) -> ReadOut:
+        return ReadOut(parts, self.config.tied_embedding)
 
 
 @jax.jit

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,10 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jax_msa.checks import check_size
+from jax_msa.core.options import MAX_LENGTH
 from jax_msa.models.decoder import Decoder
-from jax_msa.models.sharding import reshard
+from jax_msa.models.decoding import Cache
+from jax_msa.models.sharding import constrain
 
 Prompt = Sequence[int] | np.ndarray
+
+RUN = 32  # the most tokens that the device generates before the host looks at them
+
+# Each capacity of the cache is a pair of programs to compile. These count the tokens of all rows.
+LEAST_CACHE = 2**12
+CACHE_STEP = 2**15  # Capacities double up to here, and then grow by this or by a quarter at most.
+
+PROMPT_CHUNKS = 16  # that fill a cache; the last one's padding is wasted work
+LARGEST_CHUNK = 2**14  # tokens of all rows, which bounds the activations
 
 
 class Sampling(NamedTuple):
@@ -47,6 +59,7 @@ def generate(
     top_p: float = 1.0,
     seed: int = 0,
     end_tokens: Iterable[int] | None = None,
+    stop: Callable[[list[int]], bool] | None = None,
     mode: str | None = None,
 ) -> list[list[int]]:
     """The tokens that follow each prompt, up to its first end token, which is left out.
@@ -58,62 +71,135 @@ def generate(
         top_p: Draw only from the fewest likeliest tokens that have this probability together.
         seed: Fixes the draws.
         end_tokens: By default those of the model's tokenizer and config.
-        mode: `"dense"` reads the whole cache, and needs no trained index branch.
+        stop: Called with a row's tokens after each new one. If it is true, the row ends there.
+        mode: As in calling the model. `"dense"` reads the whole cache.
     """
     if not (0 <= temperature < math.inf and 0 < top_p <= 1 and (top_k is None or top_k >= 1)):
         raise ValueError(
             "sampling needs temperature >= 0, top_k >= 1 and 0 < top_p <= 1, but got "
             f"{temperature}, {top_k} and {top_p}"
         )
-    if max_new_tokens < 1:
-        raise ValueError(f"max_new_tokens must be at least 1, but got {max_new_tokens}")
-    tokens, lengths = _padded(prompts, model.config.vocabulary)
-    ends = set(_end_tokens(model) if end_tokens is None else end_tokens)
-    sampling = Sampling(temperature, top_k, top_p)
-    cache = model.make_cache(len(prompts), tokens.shape[1] + max_new_tokens)
-    (graph, state), key = nnx.split(model), jax.random.key(seed)
+    max_new_tokens = check_size("max_new_tokens", max_new_tokens)
+    vocabulary = model.config.vocabulary
+    tokens, lengths = _padded(prompts, max_new_tokens, vocabulary)
+    ends = list(_end_tokens(model) if end_tokens is None else end_tokens)
+    is_end = np.isin(np.arange(vocabulary), ends)
+    graph, state = nnx.split(model)
+    mode = model.default_mode() if mode is None else mode
+    settings = _Settings(graph, Sampling(temperature, top_k, top_p), mode)
 
     generated: list[list[int]] = [[] for _ in prompts]
-    for _ in range(max_new_tokens):
-        *results, key, cache = _step(graph, state, cache, tokens, lengths, key, sampling, mode)
-        following, is_finite = jax.device_get(results)
-        if not is_finite[lengths > 0].all():
-            raise FloatingPointError("the model's logits are not finite; check its weights")
-        # A row that has ended takes no more tokens.
-        lengths = ((lengths > 0) & ~np.isin(following, list(ends))).astype(np.int32)
-        for row in np.flatnonzero(lengths):
-            generated[row].append(int(following[row]))
-        if not lengths.any():
-            break
-        tokens = following[:, None].astype(np.int32)
-    return generated
+    is_open, left = np.ones(len(prompts), bool), max_new_tokens
+    steps, key, cache = _prefill(settings, state, tokens, lengths, jax.random.key(seed))
+    while True:
+        steps = jax.device_get(steps)[:left]
+        for step in steps:
+            if (step[is_open] == _FAILED).any():
+                raise FloatingPointError("the model's logits are not finite; check its weights")
+            is_open &= ~is_end[step]
+            for row in np.flatnonzero(is_open):
+                generated[row].append(int(step[row]))
+                is_open[row] = not (stop and stop(generated[row]))
+        left -= len(steps)
+        if not (left and is_open.any()):
+            return generated
+        steps, key, cache = _run(settings, state, cache, key, steps[-1], is_open, is_end, left)
 
 
-@functools.partial(jax.jit, static_argnames=("graph", "sampling", "mode"), donate_argnames="cache")
-def _step(
-    graph: "nnx.GraphDef[Decoder]",
+def cache_capacity(rows: int, tokens: int) -> int:
+    """Room for `tokens` in each row, rounded up to one of a few sizes."""
+    power, share = 1 << (tokens - 1).bit_length(), 1 << (rows - 1).bit_length()
+    step = max(CACHE_STEP // share, power // 8, 1)
+    return min(max(power, LEAST_CACHE // share), -(-tokens // step) * step)
+
+
+_FAILED = -1  # stands for a token where the logits were not finite
+
+
+class _Settings(NamedTuple):
+    """What the compiled programs depend on, beside their shapes."""
+
+    graph: "nnx.GraphDef[Decoder]"
+    sampling: Sampling
+    mode: str
+
+    def decode(
+        self, state: Any, tokens: jax.Array, lengths: jax.Array, cache: Cache
+    ) -> tuple[jax.Array, Cache]:
+        logits, cache = nnx.merge(self.graph, state).decode(tokens, lengths, cache, mode=self.mode)
+        return constrain(logits, jax.P()), cache
+
+    def draw(self, key: jax.Array, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Each row's next token, and the next key."""
+        key, this_step = jax.random.split(key)
+        drawn = self.sampling.draw(this_step, logits).astype(jnp.int32)
+        return jnp.where(jnp.isfinite(logits).all(axis=-1), drawn, _FAILED), key
+
+
+@functools.partial(jax.jit, static_argnames="settings")
+def _prefill(
+    settings: _Settings, state: Any, tokens: jax.Array, lengths: jax.Array, key: jax.Array
+) -> tuple[jax.Array, jax.Array, Cache]:
+    """The first new tokens, `[1, B]`, the next key, and a cache as long as the padded `tokens`."""
+    model, (rows, capacity) = nnx.merge(settings.graph, state), tokens.shape
+    size = max(min(capacity // PROMPT_CHUNKS, LARGEST_CHUNK // rows), 1)
+    chunks = jnp.pad(tokens, [(0, 0), (0, -capacity % size)]).reshape(rows, -1, size)
+
+    def take_chunk(number: jax.Array, carry: tuple[jax.Array, Cache]) -> tuple[jax.Array, Cache]:
+        (earlier, cache), left = carry, lengths - number * size
+        logits, cache = settings.decode(state, chunks[:, number], left, cache)
+        return jnp.where(left[:, None] > 0, logits, earlier), cache
+
+    empty = (
+        jnp.zeros((rows, model.config.vocabulary), jnp.float32),
+        model.make_cache(rows, capacity),
+    )
+    logits, cache = jax.lax.fori_loop(0, -(-lengths.max() // size), take_chunk, empty)
+    first, key = settings.draw(key, logits)
+    return constrain(first[None], jax.P()), key, cache
+
+
+@functools.partial(jax.jit, static_argnames="settings", donate_argnames="cache")
+def _run(
+    settings: _Settings,
     state: Any,
-    cache: Any,
-    tokens: jax.Array,
-    lengths: jax.Array,
+    cache: Cache,
     key: jax.Array,
-    sampling: Sampling,
-    mode: str | None,
-) -> tuple[jax.Array, jax.Array, jax.Array, Any]:
-    logits, cache = nnx.merge(graph, state).decode(tokens, lengths, cache, mode=mode)
-    logits, (key, this_step) = reshard(logits, jax.P()), jax.random.split(key)
-    return sampling.draw(this_step, logits), jnp.isfinite(logits).all(axis=-1), key, cache
+    last: jax.Array,
+    is_open: jax.Array,
+    is_end: jax.Array,
+    most: jax.Array,
+) -> tuple[jax.Array, jax.Array, Cache]:
+    """The tokens after `last`, `[RUN, B]`: `most` of them, or fewer if every row ends."""
+
+    def goes_on(carry: Any) -> jax.Array:
+        number, _, is_open, *_ = carry
+        return (number < jnp.minimum(most, RUN)) & is_open.any()
+
+    def step(carry: Any) -> Any:
+        number, last, is_open, steps, key, cache = carry
+        # A row that has ended takes no more tokens.
+        logits, cache = settings.decode(state, last[:, None], is_open.astype(jnp.int32), cache)
+        last, key = settings.draw(key, logits)
+        is_open &= ~is_end[last] & (last != _FAILED)
+        return number + 1, last, is_open, steps.at[number].set(last), key, cache
+
+    start = 0, last, is_open, jnp.zeros((RUN, len(last)), jnp.int32), key, cache
+    *_, steps, key, cache = jax.lax.while_loop(goes_on, step, start)
+    return constrain(steps, jax.P()), key, cache
 
 
-def _padded(prompts: Sequence[Prompt], vocabulary: int) -> tuple[np.ndarray, np.ndarray]:
-    """The prompts padded on the right, `[B, T]`, and their lengths."""
+def _padded(prompts: Sequence[Prompt], room: int, vocabulary: int) -> tuple[np.ndarray, np.ndarray]:
+    """The prompts padded on the right to the cache's capacity, and their lengths."""
     rows = [np.asarray(prompt) for prompt in prompts]
     if any(row.ndim != 1 or (row.size and row.dtype.kind not in "iu") for row in rows):
         raise TypeError("prompts must be a list with a list of token ids for each prompt")
     if not rows or not all(row.size for row in rows):
         raise ValueError("a prompt must hold at least one token")
     lengths = np.array([len(row) for row in rows], np.int32)
-    tokens = np.zeros((len(rows), lengths.max()), np.int32)
+    longest = int(lengths.max()) + room
+    check_size("the length of a prompt and its answer", longest, most=MAX_LENGTH)
+    tokens = np.zeros((len(rows), cache_capacity(len(rows), longest)), np.int32)
     for padded, row in zip(tokens, rows, strict=True):
         if (unknown := row[(row < 0) | (row >= vocabulary)]).size:
             raise ValueError(f"a prompt holds token {unknown[0]}, and the model has {vocabulary}")

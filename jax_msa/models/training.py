@@ -10,7 +10,7 @@ from flax import nnx
 from jax_msa.checks import check_size
 from jax_msa.core.remat import save_context
 from jax_msa.layers import is_index_parameter
-from jax_msa.models.batch import Batch, divisor, sees_unknown, weighted_sum
+from jax_msa.models.batch import Batch, divisor, is_known, sees_unknown
 from jax_msa.models.decoder import Decoder, Policy, checked_tokens
 from jax_msa.models.sharding import constrain, reshard
 from jax_msa.parallel import ContextParallel
@@ -47,24 +47,20 @@ def train_step(
         step changes nothing and the losses are NaN.
     """
     frozen = optimizer.wrt is is_index_parameter
-    batch, is_valid = _normalized(batch, model.config.vocabulary)
+    batch, is_valid = _normalized(batch, model.config.vocabulary, frozen)
     graph, trained, others = nnx.split(model, optimizer.wrt, ...)
 
     def objective(trained: Any, part: Batch) -> tuple[jax.Array, Any]:
-        loss, index_loss, sample = nnx.merge(graph, trained, others).losses(
-            part.tokens,
-            part.targets,
-            segment_ids=part.segment_ids,
+        loss, index_loss, *sampled = nnx.merge(graph, trained, others).summed_losses(
+            part,
+            remat,
+            frozen,
             mode=model.blocks.attention.mode if mode is None else mode,
             context_parallel=context_parallel,
-            remat=remat,
-            frozen=frozen,
             loss_samples=loss_samples,
         )
-        loss = jnp.float32(0) if frozen else weighted_sum(loss, part.mask)
-        sampled = [weighted_sum(each, part.index_mask) for each in sample]
         # The index loss reaches only the index branches, so it needs no weight.
-        return loss + weighted_sum(index_loss, part.index_mask), (loss, *sampled)
+        return loss + index_loss, (loss, *sampled)
 
     gradients, (loss, sampled_loss, sampled_weight) = _summed_over_rows(
         lambda part: jax.grad(objective, has_aux=True)(trained, part), batch, microbatches
@@ -81,7 +77,7 @@ def train_step(
     }
 
 
-def _normalized(batch: Batch, vocabulary: int) -> tuple[Batch, jax.Array]:
+def _normalized(batch: Batch, vocabulary: int, frozen: bool) -> tuple[Batch, jax.Array]:
     """The batch with masks that each sum to 1, and whether the tokens that count are all known."""
     arrays = checked_tokens(
         tokens=batch.tokens, targets=batch.targets, segment_ids=batch.segment_ids
@@ -90,7 +86,8 @@ def _normalized(batch: Batch, vocabulary: int) -> tuple[Batch, jax.Array]:
     weights, index_weights = batch.weights, batch.index_weights
     # Padding may hold any id, even where only `mask` leaves it out.
     is_void = sees_unknown(tokens, segment_ids, vocabulary)
-    is_valid = ~(is_void & (weights != 0) & (index_weights != 0)).any()
+    is_bad = is_void & (index_weights != 0) if frozen else is_void | ~is_known(targets, vocabulary)
+    is_valid = ~(is_bad & (weights != 0)).any()
     masks = weights, jnp.where(is_void, 0, index_weights)
     shares = [each / divisor(each.sum()) for each in masks]
     return Batch(tokens, targets, segment_ids, *shares), is_valid

@@ -6,25 +6,90 @@ import pytest
 from flax import nnx
 
 from jax_msa import models
-from jax_msa.models.generation import Sampling
-from tests.models.checkpoints import logits
+from jax_msa.layers import cache as caches
+from jax_msa.models import decoding, generation
+from jax_msa.models.generation import Sampling, cache_capacity
+from tests.models.checkpoints import TOKENS, logits
+from tests.support.layer_cases import assert_close, normal
 
 PROMPTS = [list(range(20)), [7, 8]]
 
 
+@pytest.fixture(autouse=True)
+def _small_caches_and_runs(monkeypatch):
+    """Two prompts then get a cache of 64 tokens, which chunks of 4 fill."""
+    monkeypatch.setattr(generation, "LEAST_CACHE", 128)
+    monkeypatch.setattr(generation, "RUN", 5)
+
+
+def assert_greedy(model, prompts, generated):
+    rows = [[*prompt, *row] for prompt, row in zip(prompts, generated, strict=True)]
+    tokens = np.array([row + [0] * (32 - len(row)) for row in rows], np.int32)
+    for prompt, row, likeliest in zip(
+        prompts, generated, logits(model, tokens).argmax(axis=-1), strict=True
+    ):
+        assert row == likeliest[len(prompt) - 1 :][: len(row)].tolist()
+
+
 def test_generation_matches_the_full_pass_token_for_token(model):
     generated = models.generate(model, PROMPTS, 12, end_tokens=[])
-    tokens = [
-        [*prompt, *row, *[0] * (20 - len(prompt))]
-        for prompt, row in zip(PROMPTS, generated, strict=True)
-    ]
-    likeliest = logits(model, np.array(tokens, np.int32)).argmax(axis=-1)
-    np.testing.assert_array_equal(generated, [likeliest[0, 19:31], likeliest[1, 1:13]])
+    assert np.shape(generated) == (2, 12)
+    assert_greedy(model, PROMPTS, generated)
     assert len(np.unique(generated)) > 3
 
-    end = generated[0][4]
-    cut = [row[: row.index(end)] if end in row else row for row in generated]
-    assert models.generate(model, PROMPTS, 12, end_tokens=[end]) == cut
+    for end in generated[0]:
+        cut = [row[: row.index(end)] if end in row else row for row in generated]
+        assert models.generate(model, PROMPTS, 12, end_tokens=[end]) == cut
+    stopped = models.generate(
+        model, PROMPTS, 12, end_tokens=[], stop=lambda row: row == generated[1][:3]
+    )
+    assert stopped == [generated[0], generated[1][:3]]
+
+
+def test_prompts_of_other_lengths_compile_nothing(model, caplog):
+    models.generate(model, PROMPTS, 12, end_tokens=[])
+    for length in range(1, 25):
+        prompts = [TOKENS[0, :length], TOKENS[1, : 25 - length]]
+        with jax.log_compiles():
+            generated = models.generate(model, prompts, 1 + length % 8, end_tokens=[length])
+        assert_greedy(model, prompts, generated)
+    with jax.log_compiles():
+        jax.jit(lambda: 0)()
+    assert caplog.text.count("Compiling") == 1  # that of the lambda
+
+
+def test_capacities_are_few_and_waste_little(monkeypatch):
+    monkeypatch.undo()
+    assert {cache_capacity(1, n) for n in range(1, 2**15, 61)} == {2**12, 2**13, 2**14, 2**15}
+    for rows in (1, 3, 500, 10**5):
+        for tokens in (2, 100, 5000, 2**17 + 1, 2**20 + 1, 2**24):
+            assert (
+                tokens
+                <= cache_capacity(rows, tokens)
+                <= min(tokens + max(tokens / 4, 2**15 / rows), 2**24)
+            )
+
+
+def test_a_cache_too_long_for_one_array_is_split(model, monkeypatch):
+    cache = jax.eval_shape(lambda: model.make_cache(1, 2**24))
+    assert (len(cache.parts), cache.capacity) == (2, 2**24)
+
+    monkeypatch.setattr(caches, "MAX_LENGTH", 100)
+    decode, cache = jax.jit(models.Decoder.decode), model.make_cache(2, 40)
+    assert len(cache.parts) == 2
+    _, cache = decode(model, TOKENS[:, :16], np.array([16, 99]), cache)
+    cache = cache.roll_back(3).reset([1])
+    found, cache = decode(
+        model, np.stack([TOKENS[0, 13:29], TOKENS[1, :16]]), np.full(2, 99), cache
+    )
+    assert cache.lengths.tolist() == [29, 16]
+    assert_close(found, np.asarray(logits(model, TOKENS))[[0, 1], [28, 15]], 1e-4)
+
+
+def test_the_gpu_s_vector_product_is_the_matrix_product(monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *arrays, cuda, default: cuda(*arrays))
+    x, kernel = normal(2, 1, 24), normal(24, 5)
+    assert_close(jax.jit(decoding._vector_product)(x, kernel), x @ kernel)
 
 
 def test_a_step_holds_neither_a_copy_of_the_cache_nor_all_logits(model):
@@ -66,7 +131,7 @@ def test_tokens_are_drawn_with_their_probabilities(sampling, expected):
         (["text"], {}, "token ids"),
         ([[1]], {"temperature": float("nan")}, "temperature"),
         ([[1]], {"top_p": 0}, "top_p"),
-        ([[1]], {"max_new_tokens": 2**24}, "capacity 8,388,544 at most"),
+        ([[1]], {"max_new_tokens": 2**24}, "its answer must be at most 16777216"),
     ],
 )
 def test_what_cannot_be_generated_is_named(model, prompts, keywords, message):

@@ -199,6 +199,14 @@ def test_the_loss_in_chunks_is_that_of_all_logits(model, monkeypatch):
     assert "2,27,256]" not in str(traced.jaxpr)
     assert "2,27,24]" not in str(traced.jaxpr)
 
+    weights = np.full(tokens.shape, 0.5 / tokens.size, np.float32)
+    batch = models.Batch(tokens, targets, None, weights, weights)
+    keywords = {"mode": "dense", "context_parallel": None, "loss_samples": 1}
+    in_a_step = jax.value_and_grad(lambda m: 2 * m.summed_losses(batch, None, False, **keywords)[0])
+    traced = jax.jit(in_a_step).trace(model)
+    jax.tree.map(assert_close, traced.lower().compile()(model), expected)
+    assert "2,27,256]" not in str(traced.jaxpr)
+
 
 def test_a_frequent_token_s_gradient_is_summed_in_float32():
     """A bfloat16 sum stops growing after a few hundred equal terms."""
