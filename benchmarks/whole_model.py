@@ -1,17 +1,18 @@
-"""Time whole training steps, optimiser included, of real architectures with random weights.
+"""Time real architectures with random weights, on one document of random tokens, in bfloat16.
 
-A step is `jax_msa.models.train_step` on one document of random tokens, computed in bfloat16 with
-float32 parameters and Adam. It prints a JSON line for each kind of attention.
+It times `jax_msa.models.train_step` with float32 parameters and Adam, or with --generate
+`jax_msa.models.generate` with bfloat16 ones. It prints a JSON line for each kind of attention.
 """
 
 import argparse
 import contextlib
+import functools
+import itertools
 import json
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +20,17 @@ import numpy as np
 from flax import nnx
 
 import absent_gpus
-from jax_msa import ContextParallel, core, models, save_context, save_selection
+from jax_msa import (
+    ContextParallel,
+    SampledLoss,
+    SparseAttention,
+    models,
+    save_context,
+    save_selection,
+)
 from jax_msa.cli.shapes import length
-from jax_msa.core.operands import Result
+from jax_msa.layers.projections import project
+from jax_msa.models.generation import cache_capacity, chunk_size
 from jax_msa.models.sharding import parameter_spec
 
 GIB = 2**30
@@ -50,7 +59,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("model", choices=MODELS)
     add("--length", type=length, default="128K", help="default: 128K")
-    add("--dense", action="store_true", help="also time the same model on cuDNN's dense attention")
+    add("--generate", type=int, metavar="TOKENS", help="time this many new tokens, and no training")
+    add("--dense", action="store_true", help="also time cuDNN, or generation with mode='dense'")
     add("--remat", choices=("context", "selection"), default="context", help="what layers keep")
     add("--steps", type=int, default=2, help="the fastest counts (default: %(default)s)")
     add(
@@ -63,27 +73,36 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     arguments = parser.parse_args(argv)
     if min(arguments.steps, arguments.devices) < 1:
         parser.error("--steps and --devices must be at least 1")
+    if (tokens := arguments.generate) is not None and (
+        tokens < 1 or arguments.devices > 1 or arguments.memory_only
+    ):
+        parser.error("--generate takes at least 1 token, and runs on one device")
     return arguments
 
 
-@contextlib.contextmanager
-def on_cudnn() -> Iterator[None]:
-    """Layers that are traced in here attend with cuDNN, and are otherwise unchanged."""
+class OnCudnn(nnx.Module):
+    """A layer's projections around cuDNN's dense attention, with the results of training."""
 
-    def attend(operands: Any, *_: Any, **__: Any) -> Any:
+    def __init__(self, layer: SparseAttention) -> None:
+        self.layer = layer
+
+    def __call__(self, x: jax.Array, **_: Any) -> tuple[jax.Array, jax.Array, SampledLoss]:
+        heads = project(self.layer, vars(self.layer), x, jnp.arange(x.shape[1])[None])
         out = jax.nn.dot_product_attention(
-            operands.query,
-            operands.key,
-            operands.value,
+            heads["query"],
+            heads["key"],
+            heads["value"],
             is_causal=True,
             implementation="cudnn" if jax.default_backend() == "gpu" else "xla",
         )
-        return Result(out)
+        y, no_loss = self.layer.out(out.reshape(*x.shape[:2], -1)), jnp.zeros(x.shape[:2])
+        return y, no_loss, SampledLoss(no_loss, no_loss.astype(bool))
 
-    with mock.patch.object(core, "attend", side_effect=attend) as patched:
-        yield
-    if not patched.called:
-        raise RuntimeError("the layers did not call core.attend, so cuDNN was not used")
+
+def make_model(arguments: argparse.Namespace, **options: Any) -> Any:
+    on_kernels = arguments.compile_only or arguments.h100_memory or jax.default_backend() == "gpu"
+    options["implementation"] = "cuda" if on_kernels else "xla"
+    return models.from_config(MODELS[arguments.model], dtype="bfloat16", **options)
 
 
 def save_cudnn_context(primitive: Any, *_: Any, **__: Any) -> bool:
@@ -95,20 +114,16 @@ class Step:
     """One model's training step, traced on shapes alone."""
 
     def __init__(self, arguments: argparse.Namespace, *, dense: bool) -> None:
-        config, self.length = MODELS[arguments.model], arguments.length
-        self.vocabulary = config["vocab_size"]
-        for_cuda = arguments.compile_only or arguments.h100_memory
-        on_kernels = for_cuda or jax.default_backend() == "gpu"
-        implementation = "cuda" if on_kernels else "xla"
+        self.length, self.vocabulary = arguments.length, MODELS[arguments.model]["vocab_size"]
         remat: Callable[..., Any] = save_selection
         if arguments.remat == "context":
             remat = save_cudnn_context if dense else save_context
         parallel = ContextParallel("sequence", layout="zigzag") if arguments.devices > 1 else None
 
         def make() -> Any:
-            model = models.from_config(
-                config, dtype="bfloat16", index_branch=not dense, implementation=implementation
-            )
+            model = make_model(arguments, index_branch=not dense)
+            if dense:
+                model.blocks.attention = OnCudnn(model.blocks.attention)
             return model, models.make_optimizer(model, 1e-4, 100)
 
         graph, shapes = jax.eval_shape(lambda: nnx.split(make()))
@@ -119,8 +134,7 @@ class Step:
 
         def step(state: Any, tokens: jax.Array) -> Any:
             model, optimizer = nnx.merge(graph, state, copy=True)
-            inputs = tokens[:, :-1]
-            batch = models.Batch(inputs, tokens[:, 1:], None, jnp.ones(inputs.shape, bool))
+            batch = models.Batch(tokens[:, :-1], tokens[:, 1:])
             mode = "dense" if dense else "sparse"
             losses = models.train_step(
                 model, optimizer, batch, mode=mode, context_parallel=parallel, remat=remat
@@ -128,8 +142,7 @@ class Step:
             return nnx.state((model, optimizer)), losses
 
         tokens = jax.ShapeDtypeStruct((1, self.length + 1), jnp.int32)
-        with on_cudnn() if dense else contextlib.nullcontext():
-            self.traced = jax.jit(step, donate_argnums=0).trace(shapes, tokens)
+        self.traced = jax.jit(step, donate_argnums=0).trace(shapes, tokens)
 
     def measure(self, steps: int) -> dict[str, Any]:
         """The compiler's count of each device's memory, and the times of `steps` steps."""
@@ -163,6 +176,42 @@ def _sharded_as_a_parameter(array: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
 
+def time_generation(model: models.Decoder, length: int, tokens: int, mode: str) -> dict[str, float]:
+    """The time to the first new token, and the mean time of each of the next `tokens`."""
+    prompts = [np.random.default_rng(0).integers(model.config.vocabulary, size=length)]
+    times: list[float] = []
+
+    def record(_: list[int]) -> bool:
+        times.append(time.perf_counter())
+        return False
+
+    generate = functools.partial(models.generate, model, prompts, 1 + tokens, end_tokens=[])
+    generate(mode=mode, stop=lambda row: len(row) == 2)  # compiles both programs
+    start = time.perf_counter()
+    generate(mode=mode, stop=record)
+    return {"prefill_seconds": times[0] - start, "token_ms": (times[-1] - times[0]) / tokens * 1e3}
+
+
+def run_generation(arguments: argparse.Namespace, device: Any) -> None:
+    make = functools.partial(make_model, arguments, param_dtype="bfloat16")
+    modes = ["sparse", "dense"] if arguments.dense else ["sparse"]
+    case = {name: vars(arguments)[name] for name in ("model", "length", "generate")}
+    if arguments.compile_only:
+        model = nnx.eval_shape(make)
+        capacity = cache_capacity(1, arguments.length + 1 + arguments.generate)
+        cache = jax.eval_shape(lambda: model.make_cache(1, capacity))
+        decode = jax.jit(models.Decoder.decode, static_argnames="mode")
+        for mode, size in itertools.product(modes, (1, chunk_size(1, capacity))):
+            arrays = np.zeros((1, size), np.int32), np.ones(1, np.int32)
+            decode.trace(model, *arrays, cache, mode=mode).lower(lowering_platforms=("cuda",))
+        print(f"Lowered {case} for CUDA, so its kernels are in the cache.")
+        return
+    model, case = make(), case | {"device": device.device_kind, "jax": jax.__version__}
+    for mode in modes:
+        times = time_generation(model, arguments.length, arguments.generate, mode)
+        print(json.dumps(case | {"attention": mode} | times), flush=True)
+
+
 def run(arguments: argparse.Namespace, device: Any) -> None:
     sparse = Step(arguments, dense=False)
     case = {name: vars(arguments)[name] for name in ("model", "length", "remat", "devices")}
@@ -190,7 +239,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if (count := arguments.devices) == 1:
         if arguments.h100_memory:
             raise SystemExit("--h100-memory is for several --devices")
-        run(arguments, jax.devices()[0])
+        (run_generation if arguments.generate else run)(arguments, jax.devices()[0])
         return
     if arguments.dense:
         raise SystemExit("--dense is for one device")

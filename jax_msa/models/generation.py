@@ -113,6 +113,11 @@ def cache_capacity(rows: int, tokens: int) -> int:
     return min(max(power, LEAST_CACHE // share), -(-tokens // step) * step)
 
 
+def chunk_size(rows: int, capacity: int) -> int:
+    """How many of each prompt's tokens go through the model at once."""
+    return max(min(capacity // PROMPT_CHUNKS, LARGEST_CHUNK // rows), 1)
+
+
 _FAILED = -1  # stands for a token where the logits were not finite
 
 
@@ -142,7 +147,7 @@ def _prefill(
 ) -> tuple[jax.Array, jax.Array, Cache]:
     """The first new tokens, `[1, B]`, the next key, and a cache as long as the padded `tokens`."""
     model, (rows, capacity) = nnx.merge(settings.graph, state), tokens.shape
-    size = max(min(capacity // PROMPT_CHUNKS, LARGEST_CHUNK // rows), 1)
+    size = chunk_size(rows, capacity)
     chunks = jnp.pad(tokens, [(0, 0), (0, -capacity % size)]).reshape(rows, -1, size)
 
     def take_chunk(number: jax.Array, carry: tuple[jax.Array, Cache]) -> tuple[jax.Array, Cache]:

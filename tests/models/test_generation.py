@@ -9,7 +9,7 @@ from jax_msa import models
 from jax_msa.layers import cache as caches
 from jax_msa.models import decoding, generation
 from jax_msa.models.generation import Sampling, cache_capacity
-from tests.models.checkpoints import TOKENS, logits
+from tests.models.checkpoints import LLAMA, TOKENS, logits
 from tests.support.layer_cases import assert_close, normal
 
 PROMPTS = [list(range(20)), [7, 8]]
@@ -44,6 +44,22 @@ def test_generation_matches_the_full_pass_token_for_token(model):
         model, PROMPTS, 12, end_tokens=[], stop=lambda row: row == generated[1][:3]
     )
     assert stopped == [generated[0], generated[1][:3]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["sparse", "dense"])
+def test_generation_follows_the_full_pass_on_the_kernels(mode, monkeypatch):
+    monkeypatch.undo()
+    config = LLAMA | {"hidden_size": 128, "head_dim": 64, "tie_word_embeddings": False}
+    model = models.from_config(
+        config, dtype="bfloat16", block_size=64, top_k_blocks=8, implementation="cuda"
+    )
+    prompt = np.random.default_rng(0).integers(256, size=900)
+    (generated,) = models.generate(model, [prompt], 40, mode=mode)
+    full = np.asarray(logits(model, np.int32([[*prompt, *generated]]), mode))[0, 899:-1]
+    # Rounding may decide between two tokens or blocks that are nearly tied.
+    shortfall = full.max(axis=-1) - full[np.arange(40), generated]
+    assert shortfall.mean() < 0.05 * full.std()
 
 
 def test_prompts_of_other_lengths_compile_nothing(model, caplog):

@@ -316,3 +316,13 @@ def test_the_benchmark_times_both_kinds_of_attention(monkeypatch, capsys):
     assert dense["speedup"] == dense["seconds"] / sparse["seconds"]
     assert dense["parameters"] < sparse["parameters"]
     assert dense["index_loss"] == 0 < sparse["index_loss"]
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:.*kernels")
+def test_the_benchmark_times_generation_in_both_modes(monkeypatch, capsys):
+    monkeypatch.setitem(whole_model.MODELS, "tiny", LLAMA | {"head_dim": 64})
+    whole_model.main(["tiny", "--length=128", "--dense", "--generate=3"])
+    rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [row["attention"] for row in rows] == ["sparse", "dense"]
+    assert all(row["prefill_seconds"] > 0 < row["token_ms"] for row in rows)
