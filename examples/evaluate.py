@@ -1,22 +1,21 @@
-"""Measure perplexity and passkey retrieval by length and depth, sparse beside dense."""
+"""Measure perplexity, and the hidden facts that dense, sparse and oracle attention each find."""
 
 import argparse
 import json
 from collections.abc import Sequence
 from pathlib import Path
 
+import jax
 import numpy as np
-from tqdm import tqdm
 
 import command_line
 import data
 import metrics
-import passkey
 import plots
 from command_line import InputError, at_least
 from jax_msa import models
-
-MODES = ("dense", "sparse")
+from jax_msa.models.retrieval import MODES
+from jax_msa.models.retrieval_tasks import TASKS
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -29,10 +28,12 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         nargs="+",
         help="default: 4 times the keys read, and 8 times if the model's context allows",
     )
-    add("--depths", type=at_least(1), default=5, help="places for the key (default: %(default)s)")
-    add("--keys", type=at_least(1), default=10, help="at each of them (default: %(default)s)")
+    keys = 8 if jax.default_backend() == "gpu" else 1
+    add("--depths", type=at_least(1), default=5, help="places for a fact (default: %(default)s)")
+    add("--keys", type=at_least(1), default=keys, help=f"for each depth and task (default: {keys})")
+    add("--no-oracle", action="store_true", help="leave out the slowest mode")
     add("--held-out", type=at_least(1), default=8, help="sequences to measure perplexity on")
-    add("--seed", type=command_line.seed, default=0, help="for the keys")
+    add("--seed", type=command_line.seed, default=0, help="for the facts")
     add("--output", type=Path, default=Path("runs/evaluation"), help="default: %(default)s")
     command_line.add_data_options(parser)
     command_line.add_layer_options(parser)
@@ -51,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise InputError(f"{arguments.model!r} has no index branch; run convert.py on it first")
     command_line.make_folder(arguments.output)
     model = models.from_pretrained(folder, **command_line.layer_options(arguments))
-    tokenizer, attention = command_line.tokenizer_of(model), model.blocks.attention
+    attention, modes = model.blocks.attention, MODES[:2] if arguments.no_oracle else MODES
     budget = attention.top_k_blocks * attention.block_size
     lengths = sorted(set(arguments.lengths or default_lengths(model, budget)))
     command_line.warn_past_context(model, lengths[-1])
@@ -61,29 +62,29 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     rows = []
     for length in lengths:
-        rng = np.random.default_rng([arguments.seed, length])
-        keys = rng.integers(10_000, 100_000, (len(depths), arguments.keys))
-        found = {mode: np.zeros(keys.shape, bool) for mode in MODES}
-        for at, key in tqdm(list(np.ndenumerate(keys)), desc=f"{length:,} tokens", unit="key"):
-            trial = passkey.make_trial(tokenizer, int(key), length, depths[at[0]])
-            for mode in MODES:
-                found[mode][at] = passkey.is_found(model, trial, mode)
         batches = held_out.first_batches(arguments.held_out, 1, length)
-        for mode in MODES:
-            perplexity = float(np.exp(metrics.loss(model, batches, mode)["loss"]))
-            by_depth = found[mode].sum(axis=1).tolist()
-            shared = int((found[mode] & found["dense"]).sum())
-            row = {"length": length, "mode": mode, "perplexity": perplexity, "found": by_depth}
-            rows.append(row | {"also_found_by_dense": shared})
-            print(
-                f"{length:>9,} tokens, {mode:<6}  perplexity {perplexity:.3f}, passkeys "
-                f"{sum(by_depth)} of {keys.size}, by depth {by_depth}"
-                + (f"; {shared} of dense's" if mode == "sparse" else ""),
-                flush=True,
-            )
-        report = {"depths": depths, "keys": arguments.keys, "keys_read": budget, "results": rows}
+        sizes = {"depths": arguments.depths, "trials": arguments.keys, "seed": arguments.seed}
+        text = metrics.text_of(batches)
+        try:
+            found = models.measure_retrieval(model, text, length, modes=modes, **sizes)
+        except ValueError as error:
+            raise InputError(str(error)) from error
+        for mode, hits in found.items():
+            by_depth, by_task = hits.sum(axis=(0, 2)).tolist(), hits.sum(axis=(1, 2)).tolist()
+            row = {"length": length, "mode": mode, "found": by_depth}
+            row["by_task"] = dict(zip(TASKS, by_task, strict=True))
+            row["also_found_by_dense"] = int((hits & found["dense"]).sum())
+            line = f"{length:>9,} tokens, {mode:<6}  found {hits.sum()}, by depth {by_depth}"
+            if mode != "oracle":
+                row["perplexity"] = float(np.exp(metrics.loss(model, batches, mode)["loss"]))
+                line += f", perplexity {row['perplexity']:.3f}"
+            rows.append(row)
+            print(f"{line}\n{'':26}{row['by_task']}")
+        print(metrics.kept(found), flush=True)
+        keys = arguments.keys * len(TASKS)
+        report = {"depths": depths, "keys": keys, "keys_read": budget, "results": rows}
         (arguments.output / "evaluation.json").write_text(json.dumps(report))
-        plots.save_passkeys(arguments.output / "passkeys.png", rows, depths, arguments.keys)
+        plots.save_passkeys(arguments.output / "passkeys.png", rows, depths, keys)
     print(f"Saved evaluation.json and passkeys.png in {arguments.output}")
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import math
 import re
@@ -130,6 +131,7 @@ class Run:
             **options: For `train_step`.
         """
         arguments, steps, is_first = self.arguments, len(modes), jax.process_index() == 0
+        batches = functools.lru_cache(maxsize=1)(batches)
         decay = {} if index_only else {"weight_decay": arguments.weight_decay}
         optimizer = models.make_optimizer(model, rate, steps, index_only=index_only, **decay)
         options |= {"remat": command_line.REMAT[arguments.remat], "context_parallel": self.parallel}
@@ -161,6 +163,8 @@ class Run:
             for step, mode in enumerate(modes[done:], start=done + 1):
                 started, batch = time.perf_counter(), batches(step - 1)
                 results = models.train_step(model, optimizer, batch, mode=mode, **options)
+                if step < steps:
+                    batches(step)  # is made while the devices work
                 losses = {key: float(loss) for key, loss in results.items()}
                 speed = batch.tokens.size / (time.perf_counter() - started)
                 if not all(map(math.isfinite, losses.values())):

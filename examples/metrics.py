@@ -1,4 +1,4 @@
-"""Held-out loss and recall."""
+"""Held-out loss, recall and retrieval."""
 
 from collections.abc import Mapping, Sequence
 
@@ -24,6 +24,18 @@ def loss_and_recall(model: Decoder, batches: Sequence[Batch]) -> Metrics:
 def selection(model: Decoder, batch: Batch) -> np.ndarray:
     """The blocks that the first row selects, `[layers, T, Hi, K]`."""
     return np.asarray(_inspect(model, batch)[1])
+
+
+def text_of(batches: Sequence[Batch]) -> np.ndarray:
+    """Their tokens end to end, without padding."""
+    return np.concatenate([batch.tokens[batch.segment_ids > 0] for batch in batches])
+
+
+def kept(found: Mapping[str, np.ndarray]) -> str:
+    """Compares the sparse and dense results of `measure_retrieval`."""
+    dense, sparse = found["dense"].sum(), found["sparse"].sum()
+    share = f", and so keeps {sparse / dense:.0%}" if dense else ""
+    return f"Of {found['dense'].size} hidden facts it finds {sparse} to dense's {dense}{share}."
 
 
 def describe(metrics: Mapping[str, float]) -> str:

@@ -97,6 +97,6 @@ def save_passkeys(
         axes.set(title=mode, xlabel="tokens")
         axes.set_xticks(range(len(lengths)), lengths)
     panels[0].set_yticks(range(len(depths)), [f"{depth:.0%}" for depth in depths])
-    panels[0].set_ylabel("depth of the key")
+    panels[0].set_ylabel("depth of the fact")
     figure.colorbar(image, ax=panels, label="fraction found")
     figure.savefig(path, dpi=110)

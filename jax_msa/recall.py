@@ -15,6 +15,8 @@ from jax_msa.core.options import BLOCK_SIZE, TOP_K_BLOCKS
 from jax_msa.core.promotion import usual_promotion
 from jax_msa.core.sharding.explicit_mesh import with_replicated_results
 
+_ORACLE_LOGITS = 2**27  # held at a time
+
 
 class Recall(NamedTuple):
     """Float32 scalars from 0 to 1: means over the sampled queries and the index heads.
@@ -69,6 +71,29 @@ def measure_recall(
     return _compiled(options, samples, given)
 
 
+def oracle_blocks(
+    query: jax.Array, key: jax.Array, index_heads: int, options: core.Options
+) -> jax.Array:
+    """The forced blocks and those of greatest mass, `[B, T, Hi, K]`, in rows of one document.
+
+    No index can select better. It takes the time of dense attention, and several times more.
+    """
+    batch, length, heads, head_dim = query.shape
+
+    def select(token_and_query: tuple[jax.Array, jax.Array]) -> jax.Array:
+        token, query = token_and_query
+        logits = head_dim**-0.5 * _products(query, key, index_heads)
+        mass = _block_mass(logits, token[None], options.block_size)
+        blocks, own = jnp.arange(mass.shape[-1]), token // options.block_size
+        is_forced = (blocks < options.init_blocks) | (blocks > own - options.local_blocks)
+        ranks = jnp.where(blocks > own, -1, jnp.where(is_forced, 2, mass))
+        return jax.lax.top_k(ranks, min(options.top_k_blocks, len(blocks)))[1]
+
+    at_once = max(_ORACLE_LOGITS // (batch * heads * length), 1)
+    by_token = jnp.arange(length), query.swapaxes(0, 1)
+    return jax.lax.map(select, by_token, batch_size=at_once).swapaxes(0, 1)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _compiled(options: core.Options, samples: int, given: core.Operands) -> Recall:
     return with_replicated_results(functools.partial(_measure, options, samples), given)
@@ -94,7 +119,9 @@ def _measure(options: core.Options, samples: int, given: core.Operands) -> Recal
         )
         selected = core.select(operands, options)[:, 0]
         logits = scale * _products(query[rows, tokens], key, index_heads=selected.shape[1])
-        mass = _block_mass(logits, tokens, positions[rows, tokens], block_size)
+        in_document = positions[rows, tokens]
+        logits = jax.vmap(functools.partial(jnp.roll, axis=-1))(logits, in_document - tokens)
+        mass = _block_mass(logits, in_document, block_size)
         return _compare(mass, selected, top_k_blocks).mean(axis=-1)
 
     figures = jax.lax.map(measure, _spread(has_choice, samples)).mean(axis=0)
@@ -120,12 +147,9 @@ def _products(query: jax.Array, key: jax.Array, index_heads: int) -> jax.Array:
     return products.reshape(batch, index_heads, -1, length)
 
 
-def _block_mass(
-    logits: jax.Array, tokens: jax.Array, positions: jax.Array, block_size: int
-) -> jax.Array:
-    """The attention that each block of the query's document gets, `[B, Hi, blocks]`."""
+def _block_mass(logits: jax.Array, positions: jax.Array, block_size: int) -> jax.Array:
+    """The attention that each block gets, `[B, Hi, blocks]`, in a document that starts at key 0."""
     batch, index_heads, _, length = logits.shape
-    logits = jax.vmap(lambda row, start: jnp.roll(row, -start, axis=-1))(logits, tokens - positions)
     visible = jnp.arange(length) <= positions[:, None, None, None]
     teacher = jax.nn.softmax(jnp.where(visible, logits, -jnp.inf)).mean(axis=2)
     teacher = jnp.pad(teacher, ((0, 0), (0, 0), (0, -length % block_size)))

@@ -16,7 +16,7 @@ from jax_msa.layers.options import LayerOptions, Mode, check_mode, operation_opt
 from jax_msa.layers.parameters import INDEX_PARTS
 from jax_msa.layers.projections import Heads, Parts, project, rotary_positions
 from jax_msa.parallel import ContextParallel
-from jax_msa.recall import Recall, measure_recall
+from jax_msa.recall import Recall, measure_recall, oracle_blocks
 
 
 class Attended(NamedTuple):
@@ -119,6 +119,13 @@ def recall(
     heads = project(options, parts, x, rotary_positions(x, positions, segment_ids))
     operands = (heads[name] for name in ("query", "key", "index_query", "index_key"))
     return measure_recall(*operands, segment_ids=segment_ids, samples=samples, **selection(options))
+
+
+def oracle(options: LayerOptions, parts: Parts, x: jax.Array) -> jax.Array:
+    """`oracle_blocks` of the layer's own projections of `x`."""
+    heads = project(options, parts, x, rotary_positions(x, None, None))
+    selecting = operation_options(options)
+    return oracle_blocks(heads["query"], heads["key"], options.num_index_heads, selecting)
 
 
 def _check_mode(options: LayerOptions, mode: Mode, blocks_given: bool) -> None:

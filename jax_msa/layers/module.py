@@ -291,6 +291,11 @@ class SparseAttention(LayerOptions, nnx.Module):
         check_input(x, self.in_features)
         return computation.recall(self, _parts(self), x, positions, segment_ids, samples)
 
+    def oracle_blocks(self, x: jax.Array) -> jax.Array:
+        """As `block_indices`, the blocks that dense attention weighs most. A row is a document."""
+        check_input(x, self.in_features)
+        return computation.oracle(self, _parts(self), x)
+
     def init_cache(self, input_shape: Sequence[int], dtype: DTypeLike | None = None) -> None:
         """Make an empty cache for inputs of up to `input_shape`, `[B, capacity, in_features]`.
 

@@ -37,9 +37,12 @@ class Block(nnx.Module):
         self.up = _linear(config.features, config.hidden_features, attention, rngs)
         self.down = _linear(config.hidden_features, config.features, attention, rngs)
 
-    def __call__(self, x: jax.Array, **keywords: Any) -> tuple[Any, ...]:
+    def __call__(self, x: jax.Array, *, oracle: bool = False, **keywords: Any) -> tuple[Any, ...]:
         """The new `x`, then the attention's other results."""
-        attended, *others = self.attention(self.attention_norm(x), **keywords)
+        normed = self.attention_norm(x)
+        if oracle:
+            keywords |= {"mode": "sparse", "block_indices": self.attention.oracle_blocks(normed)}
+        attended, *others = self.attention(normed, **keywords)
         return map_chunks(self._feed_forward, self.up.out_features, x + attended), *others
 
     def _feed_forward(self, x: jax.Array) -> jax.Array:
@@ -218,11 +221,14 @@ class Decoder(nnx.Module):
         return self._over_tokens(run, mode, None, tokens=tokens, targets=targets)
 
     def last_logits(self, tokens: ArrayLike, count: int, *, mode: str | None = None) -> jax.Array:
-        """The logits of each row's last `count` tokens alone, `[B, count, vocabulary]`."""
+        """The logits of each row's last `count` tokens alone, `[B, count, vocabulary]`.
+
+        `mode` may also be `"oracle"`: sparse, over the blocks that dense attention weighs most.
+        """
         check_size("count", count)
 
         def run(mode: str, parts: Parts, tokens: jax.Array) -> jax.Array:
-            x, _ = self._layers(parts, tokens, None, mode=mode)
+            x, _ = self._layers(parts, tokens, None, mode=mode, oracle=mode == "oracle")
             return self._read_out(parts).logits(x[:, -count:])
 
         return self._over_tokens(run, mode, None, tokens=tokens)

@@ -15,7 +15,7 @@ from flax import nnx
 from jax_msa.layers import is_index_parameter
 from jax_msa.models import files, minimax, orbax_folder
 from jax_msa.models.config import SECTION, TRAINED, Config
-from jax_msa.models.conversion import index_from_attention
+from jax_msa.models.conversion import index_from_attention, index_head_size
 from jax_msa.models.decoder import Decoder
 from jax_msa.models.files import CheckpointError, Source, Tensors
 from jax_msa.models.folder import Folder
@@ -66,6 +66,9 @@ def from_pretrained(
     """
     folder = Folder(name_or_folder, revision)
     config = _decoder_config(folder)
+    if SECTION not in config and not orbax_folder.matches(folder.path):
+        head_size = Config.read(config, layer_options)[1]["head_dim"]
+        layer_options.setdefault("index_head_dim", index_head_size(head_size))
     make = functools.partial(Decoder, config, **layer_options)
     model = _abstract(make)  # checks the config, before any long download
     folder.fetch_small_files()

@@ -12,6 +12,8 @@ from jax_msa.layers import is_index_parameter
 from jax_msa.models.decoder import Decoder
 from jax_msa.models.lora import has_lora
 
+_B1, _B2 = 0.9, 0.95
+
 
 def make_optimizer(
     model: Decoder, rate: float, steps: int, *, index_only: bool = False, weight_decay: float = 0.0
@@ -22,7 +24,8 @@ def make_optimizer(
     adapters and the index branches.
 
     Args:
-        index_only: Train the index branches, and freeze the rest of the model.
+        index_only: Train the index branches, and freeze the rest of the model. Their matrices then
+            take Muon's steps, each `rate` times the matrix's own size, and the rate falls to 0.
         weight_decay: For matrices. Norms and biases do not decay.
     """
     if not (0 <= rate < math.inf and 0 <= weight_decay < math.inf):
@@ -30,10 +33,12 @@ def make_optimizer(
             f"rate and weight_decay must be finite and at least 0, not {rate} and {weight_decay}"
         )
     rise = max(steps // 10, 1)
-    schedule = optax.warmup_cosine_decay_schedule(rate / 10, rate, rise, steps + 1, rate / 10)
-    adam = optax.adam(schedule, b2=0.95)
+    final = 0 if index_only else rate / 10
+    schedule = optax.warmup_cosine_decay_schedule(rate / 10, rate, rise, steps + 1, final)
+    steps_of = [_muon_for_matrices() if index_only else optax.scale_by_adam(b2=_B2)]
     if weight_decay:
-        adam = optax.adamw(schedule, b2=0.95, weight_decay=weight_decay, mask=_are_matrices)
+        steps_of.append(optax.add_decayed_weights(weight_decay, _are_matrices))
+    adam = optax.chain(*steps_of, optax.scale_by_learning_rate(schedule))
     adam = optax.chain(optax.clip_by_global_norm(1.0), adam)
 
     def labels(parameters: Any) -> Any:
@@ -48,6 +53,44 @@ def make_optimizer(
         trained = nnx.Any(nnx.LoRAParam, is_index_parameter)
     is_narrow = any(map(_is_narrow, jax.tree.leaves(nnx.state(model, trained))))
     return nnx.Optimizer(model, _in_float32(apart) if is_narrow else apart, wrt=trained)
+
+
+def _muon_for_matrices() -> optax.GradientTransformation:
+    """Adam's direction and state, but for stacked matrices the momentum made orthogonal.
+
+    A few channels of a layer's input are far larger than the rest, and under Adam the others learn
+    slowly. An orthogonal step moves as far along every direction.
+    """
+    adam = optax.scale_by_adam(_B1, _B2)
+
+    def direction(own: jax.Array, gradient: jax.Array, mean: jax.Array, now: jax.Array) -> Any:
+        if own.ndim < 3:
+            return own
+        step = _orthogonalized(_B1 * mean + (1 - _B1) * gradient)
+        norm = jnp.linalg.norm(now, axis=(1, 2), keepdims=True)
+        return step * norm / math.sqrt(min(now.shape[1:]))
+
+    def update(gradients: Any, state: Any, parameters: Any) -> tuple[Any, Any]:
+        updates, state = adam.update(gradients, state)
+        return jax.tree.map(direction, updates, gradients, state.mu, parameters), state
+
+    return optax.GradientTransformation(adam.init, update)
+
+
+def _orthogonalized(matrices: jax.Array) -> jax.Array:
+    """`[layers, m, n]` with singular values near 1, by Muon's five Newton-Schulz steps."""
+
+    def iterate(x: jax.Array) -> jax.Array:
+        x /= jnp.linalg.norm(x, axis=(1, 2), keepdims=True) + 1e-20
+        for _ in range(5):
+            square = x.mT @ x
+            x = 3.4445 * x + x @ (2.0315 * square @ square - 4.775 * square)
+        return x
+
+    if explicit := jax.sharding.get_abstract_mesh().explicit_axes:
+        sharding = jax.typeof(matrices).sharding
+        return jax.sharding.auto_axes(iterate, axes=explicit, out_sharding=sharding)(matrices)
+    return iterate(matrices)
 
 
 def _is_narrow(parameter: jax.Array) -> bool:

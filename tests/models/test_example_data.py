@@ -1,4 +1,4 @@
-"""How the examples read text, hide a passkey, and draw a selection."""
+"""How the examples read text and draw a selection."""
 
 import argparse
 import bz2
@@ -20,7 +20,6 @@ import pytest
 
 import command_line
 import data
-import passkey
 import plots
 import sources
 from command_line import InputError
@@ -243,16 +242,6 @@ def test_the_corpus_is_not_held_in_memory(name, tmp_path, monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < corpus.stored.nbytes / 5
-
-
-@pytest.mark.parametrize("depth", [0, 0.3, 1])
-def test_a_passkey_trial_has_its_length_and_its_depth(depth):
-    tokens, count = passkey.make_trial(BYTES, 12345, 4000, depth)
-    text = BYTES.decode(tokens)
-    assert (len(tokens), text[-count:], text.count("12345")) == (4001, " 12345", 2)
-    assert text.index("12345") / 4000 == pytest.approx(depth, abs=0.03)
-    with pytest.raises(InputError, match="passkey test needs"):
-        passkey.make_trial(BYTES, 12345, 100, depth)
 
 
 def test_the_picture_places_blocks_from_each_documents_start():

@@ -7,6 +7,7 @@ import sys
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import command_line
@@ -14,11 +15,11 @@ import context_parallel
 import convert
 import evaluate
 import generate
-import passkey
 import train
 from command_line import InputError
 from jax_msa import is_index_parameter, models
-from tests.models.checkpoints import LLAMA, TOKENS, arrays, write_checkpoint
+from jax_msa.models import optimizer
+from tests.models.checkpoints import LLAMA, arrays, write_checkpoint
 from tests.models.scripts import SMALL, interrupt_step, runs
 from tests.support.layer_cases import assert_close
 
@@ -111,20 +112,28 @@ def test_conversion_resumes_and_saves_a_model_to_generate_and_evaluate(
     capsys.readouterr()
     generate.main([str(output), "import", "--tokens=3", "--temperature=1"])
     assert len(capsys.readouterr().out) > len("import\n\n")
-    sizes = ["--lengths", "200", "--depths=2", "--keys=1"]
+    sizes = ["--lengths", "400", "--depths=2", "--keys=1"]
     evaluate.main([str(output), *SMALL, *sizes, f"--output={tmp_path}"])
-    dense, sparse = json.loads((tmp_path / "evaluation.json").read_text())["results"]
-    assert dense["found"] == sparse["found"] == [0, 0]
+    dense, sparse, oracle = json.loads((tmp_path / "evaluation.json").read_text())["results"]
+    assert dense["found"] == sparse["found"] == oracle["found"] == [0, 0]
     assert dense["perplexity"] != sparse["perplexity"]
     assert (tmp_path / "passkeys.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_passkey_is_found_only_if_greedy_decoding_gives_all_of_it(model):
-    prompt = TOKENS[0, :20].tolist()
-    answer = models.generate(model, [prompt, [0]], 12, end_tokens=[])[0][:6]
-    answers = [answer, [answer[0] ^ 1, *answer[1:]], [*answer[:-1], answer[-1] ^ 1]]
-    trials = [passkey.Trial(np.array(prompt + each), 6) for each in answers]
-    assert [passkey.is_found(model, trial, "sparse") for trial in trials] == [True, False, False]
+@pytest.mark.slow
+def test_a_conversion_that_version_0_2_began_goes_on(dense_folder, tmp_path, monkeypatch):
+    """Its index heads were as wide as the attention's, and its optimiser was Adam."""
+    options = [*SMALL, f"--model={dense_folder}", "--length=128", f"--output={tmp_path}"]
+    steps = interrupt_step(monkeypatch, 2)
+    with monkeypatch.context() as earlier, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        earlier.setattr(convert, "is_format_2", lambda _: True)
+        earlier.setattr(optimizer, "_muon_for_matrices", optax.scale_by_adam)
+        convert.main([*options, "--warmup-steps=3"])
+    settings = json.loads((path := tmp_path / ".checkpoints" / "settings.json").read_text())
+    path.write_text(json.dumps({k: v for k, v in settings.items() if k != "dense_steps"}))
+    convert.main([*options, "--warmup-steps=3"])
+    attention = models.from_pretrained(tmp_path).blocks.attention
+    assert (len(steps), attention.index_head_dim) == (3, attention.head_dim)
 
 
 @pytest.mark.parametrize("name", ["lr[3]", "a\\b", "a**b", "a\udcff"])

@@ -1,0 +1,110 @@
+"""The conversion's recipe, and the suite that measures what a model finds."""
+
+import re
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+
+from jax_msa import core, models
+from jax_msa.models import lookups, retrieval_tasks
+from jax_msa.models.retrieval import is_found
+from jax_msa.models.retrieval_tasks import TASKS, Trial, make_trial
+from jax_msa.recall import oracle_blocks
+from tests.models.checkpoints import TOKENS
+from tests.support.layer_cases import assert_close
+
+BYTES = models.Tokenizer.of_bytes()
+WRITER = SimpleNamespace(tokenizer=BYTES, config=SimpleNamespace(vocabulary=256))
+TEXT = np.random.default_rng(0).integers(1, 9, 4000)  # control characters, which no fact holds
+
+
+@pytest.mark.parametrize("depth", [0, 0.3, 1])
+@pytest.mark.parametrize("task", TASKS)
+def test_a_trial_has_its_length_and_its_answer_at_its_depth(task, depth):
+    tokens, count = make_trial(task, BYTES, TEXT, 4000, depth, np.random.default_rng(0))
+    text = BYTES.decode(tokens)
+    assert (len(tokens), text.count(text[-count:])) == (4001, 2)
+    assert text.index(text[-count:]) / 4000 == pytest.approx(depth, abs=0.07)
+    with pytest.raises(ValueError, match=r"needs \d+ tokens"):
+        make_trial(task, BYTES, TEXT, 100, depth, np.random.default_rng(0))
+
+
+def test_a_fact_is_found_only_if_greedy_decoding_gives_all_of_it(model):
+    prompt = TOKENS[0, :20].tolist()
+    answer = models.generate(model, [prompt, [0]], 12, end_tokens=[])[0][:6]
+    answers = [answer, [answer[0] ^ 1, *answer[1:]], [*answer[:-1], answer[-1] ^ 1]]
+    trials = [Trial(np.array(prompt + each), 6) for each in answers]
+    assert [is_found(model, trial, "sparse") for trial in trials] == [True, False, False]
+
+
+def test_the_oracle_takes_the_forced_blocks_and_those_of_greatest_mass():
+    rng = np.random.default_rng(0)
+    query, key = 3 * rng.normal(size=(2, 30, 4, 8)), rng.normal(size=(2, 30, 1, 8))
+    options = core.Options(top_k_blocks=4, block_size=4, init_blocks=1)
+    blocks = np.asarray(jax.jit(lambda *a: oracle_blocks(*a, 2, options))(query, key))
+    for b, t, h in np.ndindex(2, 30, 2):
+        weights = np.exp(query[b, t, 2 * h : 2 * h + 2] @ key[b, : t + 1, 0].T / 8**0.5)
+        mass = np.add.reduceat((weights / weights.sum(1, keepdims=True)).sum(0), range(0, t + 1, 4))
+        best = 1 + np.argsort(-mass[1:-1])[:2]
+        assert {each for each in blocks[b, t, h] if each <= t // 4} == {0, t // 4, *best}
+
+
+def test_the_oracle_is_nearer_to_dense_attention_than_an_untrained_index(model):
+    dense, sparse, oracle = (
+        model.last_logits(TOKENS, 8, mode=mode) for mode in ("dense", "sparse", "oracle")
+    )
+    assert 0 < np.abs(oracle - dense).mean() < np.abs(sparse - dense).mean()
+
+
+def test_every_planted_answer_stands_earlier_in_one_long_document():
+    """The documents are 10 tokens long, and the row ends in padding."""
+    real = np.arange(4000) < 3500
+    tokens = np.where(real, TEXT, 0)[None]
+    batch = models.Batch(tokens, np.roll(tokens, -1), np.arange(4000)[None] // 10, real, real)
+    distances = []
+    for seed in range(12):
+        planted = models.with_lookups(batch, WRITER, seed)
+        assert planted.segment_ids is None
+        assert planted.tokens.shape == tokens.shape
+        assert planted.tokens.all()
+        np.testing.assert_array_equal(planted.tokens[:, 1:], planted.targets[:, :-1])
+        text, is_answer = bytes(planted.targets[0].tolist()), planted.mask[0] > 1
+        assert (planted.index_mask[0, is_answer] > 1).all()
+        for answer in re.finditer(b"\x01+", is_answer.tobytes()):
+            distances.append(answer.start() - text.index(text[slice(*answer.span())]))
+    assert min(distances) > 0
+    assert np.mean(np.array(distances) > 2000) > 0.3
+    jax.tree.map(np.testing.assert_array_equal, planted, models.with_lookups(batch, WRITER, seed))
+
+
+def test_the_warm_up_shares_no_phrase_with_the_suite():
+    def word_pairs(text):
+        words = re.findall(r"\w+", text.lower())
+        return {tuple(words[n : n + 2]) for n in range(len(words) - 1)}
+
+    rng = np.random.default_rng(0)
+    suite = " ".join(str(retrieval_tasks._wording(task, rng)) for task in TASKS)
+    suite += retrieval_tasks._OPENING + retrieval_tasks._FILLER
+    assert not word_pairs(suite) & word_pairs(str(lookups._WORDINGS))
+
+
+def test_a_new_index_head_has_its_own_slow_channels_beside_the_mean_key(model):
+    layer = model.blocks.attention
+    size, heads = layer.head_dim, layer.num_index_heads
+    query, key, index_query, index_key = (
+        np.asarray(getattr(layer, name).kernel[0]).reshape(layer.in_features, count, -1)
+        for name, count in [
+            ("query", heads),
+            ("key", heads),
+            ("index_query", heads),
+            ("index_key", 1),
+        ]
+    )
+    query = query.reshape(len(query), heads, -1, size).mean(axis=2)
+    pairs = np.arange(size // 2)[-size // (2 * heads) :]
+    slow = [*pairs, *pairs + size // 2]
+    for h in range(heads):
+        expected = query[:, h] @ key.mean(axis=1).T + query[:, h, slow] @ key[:, h, slow].T
+        assert_close(index_query[:, h] @ index_key[:, 0].T, expected)
