@@ -37,13 +37,6 @@ def saved_config(folder):
     return json.loads((folder / "config.json").read_text())
 
 
-def test_a_new_index_branch_starts_from_the_attention(model):
-    attention = arrays(model)["blocks"]["attention"]
-    queries = attention["query"]["kernel"].reshape(2, 16, 2, 8)
-    np.testing.assert_allclose(attention["index_query"]["kernel"], queries.mean(axis=2), 1e-6)
-    np.testing.assert_array_equal(attention["index_key"]["kernel"], attention["key"]["kernel"])
-
-
 def test_a_saved_model_reopens_as_sparse_with_its_dense_files_unchanged(
     model, dense_folder, tmp_path
 ):

@@ -32,6 +32,7 @@ def test_maxtexts_llama_gets_the_starting_index_of_from_pretrained(folder):
     """It pairs neighbouring channels, and keeps the softmax scale in the query's weights."""
     model = models.from_pretrained(folder)
     options = {"num_heads": 2, "num_kv_heads": 1, "head_dim": 8, "qk_norm": False}
+    options["index_head_dim"] = model.blocks.attention.index_head_dim
 
     @jax.jit
     def start(model):

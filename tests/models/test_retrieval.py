@@ -4,15 +4,17 @@ import re
 from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 from jax_msa import core, models
 from jax_msa.models import lookups, retrieval_tasks
 from jax_msa.models.retrieval import is_found
 from jax_msa.models.retrieval_tasks import TASKS, Trial, make_trial
 from jax_msa.recall import oracle_blocks
-from tests.models.checkpoints import TOKENS
+from tests.models.checkpoints import LLAMA, TOKENS, arrays
 from tests.support.layer_cases import assert_close
 
 BYTES = models.Tokenizer.of_bytes()
@@ -90,21 +92,33 @@ def test_the_warm_up_shares_no_phrase_with_the_suite():
     assert not word_pairs(suite) & word_pairs(str(lookups._WORDINGS))
 
 
-def test_a_new_index_head_has_its_own_slow_channels_beside_the_mean_key(model):
-    layer = model.blocks.attention
-    size, heads = layer.head_dim, layer.num_index_heads
+@pytest.mark.parametrize("index_head_dim", [None, 16])
+def test_a_new_index_has_the_mean_key_and_in_further_channels_each_heads_slowest(
+    index_head_dim, tmp_path
+):
+    sizes = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+    options = {} if index_head_dim else {"index_head_dim": None}  # 16 is the default
+    models.save_pretrained(models.from_config(LLAMA | sizes, index_branch=False), tmp_path)
+    model = models.from_pretrained(tmp_path, **options)
+    kernels = arrays(model)["blocks"]["attention"]
     query, key, index_query, index_key = (
-        np.asarray(getattr(layer, name).kernel[0]).reshape(layer.in_features, count, -1)
-        for name, count in [
-            ("query", heads),
-            ("key", heads),
-            ("index_query", heads),
-            ("index_key", 1),
-        ]
+        kernels[name]["kernel"][0] for name in ("query", "key", "index_query", "index_key")
     )
-    query = query.reshape(len(query), heads, -1, size).mean(axis=2)
-    pairs = np.arange(size // 2)[-size // (2 * heads) :]
-    slow = [*pairs, *pairs + size // 2]
-    for h in range(heads):
+    query, key = query.reshape(-1, 2, 2, 8).mean(axis=2), key.reshape(-1, 2, 8)
+    slow = [2, 3, 6, 7] if index_head_dim else []
+    for h, own in enumerate(np.split(index_query, 2, axis=1)):
         expected = query[:, h] @ key.mean(axis=1).T + query[:, h, slow] @ key[:, h, slow].T
-        assert_close(index_query[:, h] @ index_key[:, 0].T, expected)
+        assert_close(own @ index_key.T, expected)
+
+
+def test_the_warm_up_moves_a_matrix_alike_in_all_directions_and_by_its_own_size(dense_folder):
+    model = models.from_pretrained(dense_folder)
+    optimizer = models.make_optimizer(model, 0.1, 10, index_only=True)  # The first rate is 0.01.
+    before = arrays(model)["blocks"]["attention"]["index_key"]["kernel"]
+    gradients = jax.tree.map(jnp.zeros_like, nnx.state(model, optimizer.wrt))
+    uneven = np.broadcast_to(np.diag(np.geomspace(1, 30, 16, dtype=np.float32)), before.shape)
+    gradients["blocks"]["attention"]["index_key"]["kernel"].set_value(uneven)
+    optimizer.update(model, gradients)
+    steps = np.diagonal(before - model.blocks.attention.index_key.kernel[...], axis1=1, axis2=2)
+    sizes = np.linalg.norm(before, axis=(1, 2))[:, None] / 4
+    np.testing.assert_allclose(steps / sizes, 0.01, rtol=0.35)

@@ -76,9 +76,9 @@ class Backward(GradientKernel):
         partials = partials.row(span.scratch_offset, self.group * self.head_size)
         for window, steps in stream.windows():
             d_keys, d_values = portion.zeros(), portion.zeros()
-            factors = dscore_scales and portion.per_key(
-                dscore_scales.row(span.batch, key_sums.length), window
-            )
+            factors = None
+            if dscore_scales:
+                factors = portion.per_key(dscore_scales.row(span.batch, key_sums.length), window)
             for step in steps:
                 queries, d_outs = step.rows
                 weights, d_scores = self._score_gradients(step, portion.band, scale, factors)
