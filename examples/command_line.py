@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import io
 import json
+import logging
 import math
 import os
 import re
@@ -191,6 +192,10 @@ def make_folder(folder: Path) -> None:
 def run(main: Callable[[], None]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the locale lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # A failed save raises one error. Orbax's threads would bury it under dozens of tracebacks.
+    logging.getLogger("absl").addFilter(lambda record: not record.exc_info)
+    shown = sys.unraisablehook
+    sys.unraisablehook = lambda at: None if "loop is closed" in str(at.exc_value) else shown(at)
     try:
         main()
     except (InputError, models.CheckpointError, OSError) as error:

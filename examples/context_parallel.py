@@ -1,7 +1,4 @@
-"""Run train.py with its parameters and sequences split over a mesh of devices.
-
-It uses all GPUs, or simulated CPU devices where there are none. The losses are those of one device.
-"""
+"""Run train.py with its parameters and sequences split over all GPUs, or simulated CPU devices."""
 
 import argparse
 from collections.abc import Sequence
@@ -12,9 +9,6 @@ import jax
 import command_line
 import train
 
-SIMULATED_DEVICES = 4
-DEFAULTS = {"steps": 40, "batch": None, "held_out": 1, "output": Path("runs/parallel")}
-
 
 def main(argv: Sequence[str] | None = None) -> None:
     # Any use of JAX would fix the number of CPU devices, so the mesh's options are read first.
@@ -23,10 +17,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     mesh.add_argument("--sequence-shards", type=command_line.at_least(1))
     data, sequence = vars(mesh.parse_known_args(argv)[0]).values()
     if jax.config.jax_num_cpu_devices < 0:
-        wanted = data * (sequence or max(1, SIMULATED_DEVICES // data))
-        jax.config.update("jax_num_cpu_devices", wanted)
-
-    arguments = train.parse_arguments(argv, **DEFAULTS)
+        jax.config.update("jax_num_cpu_devices", data * (sequence or max(1, 4 // data)))
+    output = Path("runs/parallel")
+    arguments = train.parse_arguments(argv, steps=40, batch=None, held_out=1, output=output)
     arguments.sequence_shards = sequence or max(1, jax.device_count() // data)
     print(f"The mesh has {data} data shard(s) and {arguments.sequence_shards} of sequence.")
     train.train(arguments)

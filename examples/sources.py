@@ -82,10 +82,11 @@ def records(path: Path, encoding: str) -> Iterator[Any]:
         if (suffix := format_of(path)) in (".csv", ".tsv"):
             csv.field_size_limit(2**31 - 1)
             rows = csv.reader(file, delimiter="," if suffix == ".csv" else "\t", strict=True)
-            header = next(filter(any, rows), [])
-            for row in filter(any, rows):
+            filled = (row for row in rows if "".join(row).strip())
+            header = [name.strip() for name in next(filled, [])]
+            for row in filled:
                 if len(row) != len(header):
-                    raise ValueError(f"line {rows.line_num} does not fit the header {header}")
+                    raise ValueError(f"line {rows.line_num} has other columns than {header}")
                 yield {name: cell or None for name, cell in zip(header, row, strict=True)}
             return
         first = file.readline() if suffix in (*LINES, ".json") else ""

@@ -144,7 +144,7 @@ def train(arguments: argparse.Namespace) -> None:
             rate, measure = arguments.learning_rate, functools.partial(evaluate, model)
             runs[name] = run.fit(name, model, modes, rate, run.batches, evaluate=measure)
             if name == "sparse":
-                models.save_pretrained(models.merge_lora(model), results / "model")
+                models.save_pretrained(model, results / "model")
                 selected, ids = metrics.selection(model, held_out[0]), held_out[0].segment_ids[0]
         if jax.process_index() == 0:
             recipe = vars(arguments) | {"steps": steps, "model": model.config.to_dict()}

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import hashlib
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -40,6 +42,8 @@ class Checkpoints:
     def save(self, step: int, progress: Any, *, now: bool = False) -> bool:
         """Call it after each step. It saves if that is due, at a preemption, or `now`.
 
+        A save that fails in the background raises `CheckpointError` at the next one.
+
         Args:
             step: Must rise by one from call to call within a process, even across `Checkpoints`.
             progress: Is saved too, as JSON.
@@ -50,7 +54,6 @@ class Checkpoints:
         """
         is_preempted = self._manager.reached_preemption(step)
         with self._explained():
-            self._manager.check_for_errors()
             if now or is_preempted or self._manager.should_save(step):
                 items = ocp.args.Composite(
                     arrays=ocp.args.StandardSave(jax.tree.leaves(self._state())),
@@ -94,7 +97,8 @@ class Checkpoints:
         try:
             yield
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-            cause = str(error).partition(" [source locations")[0]
+            code = re.search(r"os_error_code='(\d+)'", str(error))
+            cause = os.strerror(int(code[1])) if code else error
             raise CheckpointError(f"cannot use checkpoints in {self._folder}: {cause}") from error
 
 

@@ -12,7 +12,6 @@ import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
 
-import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
@@ -94,7 +93,7 @@ FILES = {
     "windows.JSON": (BOM + json_lines(TEXTS).replace(b"\n", b"\r\n\r\n"), TEXTS),
     "array.json": (BOM + ARRAY, TEXTS),
     "a.csv": (BOM + delimited([*TEXTS, "", "null", "007"]) + b",\r\n", [*TEXTS, "null", "007"]),
-    "a.tsv": (delimited(TEXTS, "\t"), TEXTS),
+    "a.tsv": (delimited(TEXTS, "\t").replace(b"text", b" text ") + b"  \n", TEXTS),
     "[a]*.parquet": (parquet([TEXTS[0], None, TEXTS[1]]), TEXTS),
     "ids.parquet": (parquet([list(text.encode()) for text in TEXTS], "input_ids"), TEXTS),
     "a.arrow": (arrow(TEXTS), TEXTS),
@@ -125,7 +124,7 @@ def test_a_hub_name_streams_its_training_split(load, monkeypatch):
         assert (names, split, streaming) == (("owner/name", "subset"), "train", True)
         return [{"text": text} for text in TEXTS]
 
-    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    monkeypatch.setattr("datasets.load_dataset", load_dataset)
     assert load("owner/name:subset") == TEXTS
 
 
@@ -142,7 +141,7 @@ CHAT = json.dumps({"messages": [{"role": "user", "content": "Hello"}]}).encode()
         ("a.txt.zst", zstd(TEXTS[0].encode())[:-9], "Truncated"),
         ("part-0", json_lines(TEXTS, "body"), r"JSON lines, so its name must end in \.jsonl"),
         ("a.bin", bytes(range(200)), r"raw tokens saved as \.npy$"),
-        ("a.csv", b"text\nOne, and two\n", "line 2 does not fit the header"),
+        ("a.csv", b"text\nOne, and two\n", "line 2 has other columns"),
         ("a.csv", b'text\n"Never closed\n', "unexpected end of data"),
         ("a.csv", b"id;text\n1;One\n", r"\['id;text'\].*--text-field"),
         ("a.jsonl", json_lines(TEXTS)[:-5], "line 2 is not JSON"),
@@ -176,6 +175,8 @@ def test_a_data_set_gives_neither_its_card_nor_its_test_split(load, tmp_path, ca
 
 
 def test_a_folder_that_datasets_saved_is_read(load, tmp_path):
+    import datasets  # A GPU's machine may lack it, and still collects this file.
+
     datasets.Dataset.from_dict({"text": TEXTS}).save_to_disk(tmp_path)
     assert load(tmp_path) == TEXTS
 

@@ -1,6 +1,7 @@
 """How the training scripts stop, resume and keep their files. Steps and measurements are stubs."""
 
 import json
+import logging
 import os
 import resource
 import sys
@@ -12,7 +13,6 @@ import orbax.checkpoint as ocp
 import pytest
 import safetensors.numpy
 from flax import nnx
-from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
 import command_line
 import convert
@@ -50,6 +50,8 @@ def command(converted, tmp_path, monkeypatch):
 def test_a_run_resumes_only_with_its_own_settings_data_and_weights(
     command, converted, tmp_path, monkeypatch
 ):
+    from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+
     steps = interrupt_step(monkeypatch, 2)
     with pytest.raises(KeyboardInterrupt):
         train.main(command)
@@ -92,7 +94,9 @@ def test_a_second_run_is_kept_out_and_a_later_one_keeps_the_first_s_results(
 
 
 @pytest.mark.parametrize("limit", [2_000, 14_000], ids=["tokenising", "checkpoint"])
-def test_a_full_disk_gives_a_message(limit, command, monkeypatch):
+def test_a_full_disk_gives_a_message(limit, command, monkeypatch, caplog):
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
+    monkeypatch.setattr(logging.getLogger("absl"), "filters", [])
     earlier = resource.getrlimit(resource.RLIMIT_FSIZE)
     with open(os.devnull, "w") as nowhere:  # pytest's own files are held to the limit too
         monkeypatch.setattr(sys, "stdout", nowhere)
@@ -104,6 +108,7 @@ def test_a_full_disk_gives_a_message(limit, command, monkeypatch):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, earlier)
             monkeypatch.setattr(sys, "stderr", sys.__stderr__)
+    assert not any(record.exc_info for record in caplog.records)
 
 
 @pytest.mark.parametrize("index_only", [False, True])
