@@ -42,8 +42,11 @@ class Batch(NamedTuple):
 
     def mean(self, values: jax.Array) -> jax.Array:
         """The mean of `values`, `[B, T]`, weighted as the language loss is."""
-        weights = self.weights
-        return weighted_sum(jnp.asarray(values), weights) / divisor(weights.sum())
+        return _weighted_mean(values, self.weights)
+
+    def index_mean(self, values: jax.Array) -> jax.Array:
+        """The mean of `values`, `[B, T]`, weighted as the index loss is."""
+        return _weighted_mean(values, self.index_weights)
 
 
 def weighted_sum(values: jax.Array, weights: jax.Array) -> jax.Array:
@@ -73,6 +76,10 @@ def sees_unknown(tokens: Any, segment_ids: Any, vocabulary: int) -> jax.Array:
 
     start = 0 if ids is None else jnp.maximum(latest(ids != jnp.roll(ids, 1, axis=1)), 0)
     return latest(~is_known(tokens, vocabulary)) >= start
+
+
+def _weighted_mean(values: jax.Array, weights: jax.Array) -> jax.Array:
+    return weighted_sum(jnp.asarray(values), weights) / divisor(weights.sum())
 
 
 def _weights(name: str, mask: Any, shape: tuple[int, ...]) -> jax.Array:

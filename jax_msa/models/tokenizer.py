@@ -130,6 +130,10 @@ class Tokenizer:
         listed = files.listed_end_tokens(self._json(files.GENERATION_CONFIG))
         return tuple(dict.fromkeys((*own, *self._added_tokens[1], *listed)))
 
+    def as_transformers(self) -> Any:
+        """transformers' own tokenizer object."""
+        return self._loaded
+
     def save(self, folder: Source, model_type: str) -> None:
         """Write the files, so that they make this tokenizer beside a config of `model_type`."""
         self._write(Path(folder))
