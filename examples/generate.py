@@ -26,10 +26,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse_arguments(argv)
-    folder = models.locate(arguments.model)
-    model = models.from_pretrained(folder, **command_line.layer_options(arguments))
+    model = models.from_pretrained(arguments.model, **command_line.layer_options(arguments))
     tokenizer = command_line.tokenizer_of(model)
-    if (mode := "sparse" if models.is_converted(folder) else "dense") == "dense":
+    if model.default_mode() != "sparse":
         print("The model is not converted, so its attention is dense.", file=sys.stderr)
     try:
         if arguments.chat:
@@ -40,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sampling = {
             name: vars(arguments)[name] for name in ("temperature", "top_k", "top_p", "seed")
         }
-        generated = models.generate(model, prompts, arguments.tokens, mode=mode, **sampling)
+        generated = models.generate(model, prompts, arguments.tokens, **sampling)
     except (ValueError, FloatingPointError) as error:
         raise InputError(str(error)) from error
     for prompt, tokens in zip(prompts, generated, strict=True):

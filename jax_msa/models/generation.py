@@ -85,8 +85,7 @@ def generate(
     ends = list(_end_tokens(model) if end_tokens is None else end_tokens)
     is_end = np.isin(np.arange(vocabulary), ends)
     graph, state = nnx.split(model)
-    mode = model.default_mode() if mode is None else mode
-    settings = _Settings(graph, Sampling(temperature, top_k, top_p), mode)
+    settings = _Settings(graph, Sampling(temperature, top_k, top_p), answering_mode(model, mode))
 
     generated: list[list[int]] = [[] for _ in prompts]
     is_open, left = np.ones(len(prompts), bool), max_new_tokens
@@ -104,6 +103,12 @@ def generate(
         if not (left and is_open.any()):
             return generated
         steps, key, cache = _run(settings, state, cache, key, steps[-1], is_open, is_end, left)
+
+
+def answering_mode(model: Decoder, mode: str | None) -> str:
+    """`mode` or the model's default. Without the index loss, a warm-up is dense attention."""
+    mode = model.default_mode() if mode is None else mode
+    return "dense" if mode == "warmup" else mode
 
 
 def cache_capacity(rows: int, tokens: int) -> int:

@@ -22,7 +22,7 @@ from tqdm import tqdm
 from jax_msa.checks import check_size
 from jax_msa.models.decoder import Decoder
 from jax_msa.models.files import Source
-from jax_msa.models.generation import cache_capacity, generate
+from jax_msa.models.generation import answering_mode, cache_capacity, generate
 from jax_msa.models.loading import from_pretrained
 from jax_msa.models.sharding import constrain
 
@@ -62,7 +62,7 @@ class HarnessModel(TemplateLM):
         if pretrained.tokenizer is None:
             raise ValueError("the model has no tokenizer")
         self.model, self.tokenizer = pretrained, pretrained.tokenizer.as_transformers()
-        self.mode = pretrained.default_mode() if mode is None else mode
+        self.mode = answering_mode(pretrained, mode)
         if max_length is None:
             max_length = pretrained.config.to_dict().get("max_position_embeddings", 2048)
         self.max_length = check_size("max_length", max_length)

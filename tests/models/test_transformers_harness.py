@@ -53,7 +53,7 @@ def responses(model, tasks, **keywords):
     }
 
 
-@pytest.mark.parametrize("chat", [False, True])
+@pytest.mark.parametrize("chat", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_dense_mode_answers_as_the_harness_s_transformers_class(folder, chat):
     pytest.importorskip("torch")
     from lm_eval.models.huggingface import HFLM
@@ -96,4 +96,4 @@ def test_the_command(folder, tmp_path):
     (path,) = tmp_path.rglob("results*.json")
     results = json.loads(path.read_text())
     assert 0 <= results["results"]["choose"]["acc,none"] <= 1
-    assert results["config"]["attention_mode"] == "warmup"  # dense, as the index is untrained
+    assert results["config"]["attention_mode"] == "dense"  # The index is untrained.
