@@ -12,6 +12,7 @@ nav:
       - docs/guide.md
       - docs/models.md
       - docs/stages.md
+      - docs/shipping.md
       - docs/examples.md
       - docs/layer.md
       - docs/checkpoints.md

@@ -118,7 +118,7 @@ def qwen_config(m3: Mapping[str, Any]) -> dict[str, Any]:
         ) from None
 
 
-def tensors(qwen: Tensors, layers: int) -> tuple[Tensors, Tensors, Tensors]:
+def tensors(qwen: Tensors, model: Decoder) -> tuple[Tensors, Tensors, Tensors]:
     """M3's tensors: those that vLLM and transformers name alike, vLLM's own, and transformers'.
 
     M3 stores a norm's gain less 1, and both libraries round that to 16 bits, which would wipe out a
@@ -127,11 +127,12 @@ def tensors(qwen: Tensors, layers: int) -> tuple[Tensors, Tensors, Tensors]:
     m3 = {HEAD: qwen[EMBEDDING]} | qwen
     _move_exponents(m3, "model.norm.weight", [HEAD])
     fused: Tensors = {}
+    layers, rotary_dim = model.config.layers, model.blocks.attention.rotary_dim
     for prefix in (f"model.layers.{number}." for number in range(layers)):
         for norm, readers in _READERS.items():
             _move_exponents(m3, f"{prefix}{norm}.weight", [f"{prefix}{n}.weight" for n in readers])
         for owner in ("self_attn", "self_attn.indexer"):
-            _balance(m3, *(f"{prefix}{owner}.{name}_norm.weight" for name in "qk"))
+            _balance(m3, *(f"{prefix}{owner}.{name}_norm.weight" for name in "qk"), rotary_dim)
         gate, up, down = (f"{prefix}mlp.{name}_proj.weight" for name in ("gate", "up", "down"))
         m3[up], m3[down] = _scaled(m3[up], _UP_SCALE), _scaled(m3[down], 1 / _UP_SCALE)
         fused[f"{prefix}mlp.gate_up_proj.weight"] = _joined(m3[gate], m3[up])
@@ -171,14 +172,17 @@ def _move_exponents(m3: Tensors, norm: str, readers: list[str]) -> None:
     m3 |= {name: _scaled(m3[name], factors) for name in readers}
 
 
-def _balance(m3: Tensors, query_norm: str, key_norm: str) -> None:
-    """Make the two gains alike. The channels that RoPE mixes share a factor."""
-    query, key = (np.abs(m3[name].read().astype(np.float32)) for name in (query_norm, key_norm))
-    if len(query) == len(m3[query_norm.replace("indexer.", "")].read()):  # RoPE turns them all.
-        low, high = (np.frexp(each.reshape(2, -1).max(axis=0))[1] for each in (query, key))
-        factors = np.tile(np.exp2((high - low) // 2, dtype=np.float32), 2)
-        m3[query_norm] = _scaled(m3[query_norm], factors)
-        m3[key_norm] = _scaled(m3[key_norm], 1 / factors)
+def _balance(m3: Tensors, query_norm: str, key_norm: str, rotary_dim: int) -> None:
+    """Make the two gains alike. The pairs of channels that RoPE mixes share a factor."""
+
+    def exponents(name: str) -> np.ndarray:
+        turned, rest = np.split(np.abs(m3[name].read().astype(np.float32)), [rotary_dim])
+        by_pair = turned.reshape(2, -1).max(axis=0)
+        return np.frexp(np.concatenate([by_pair, by_pair, rest]))[1]
+
+    factors = np.exp2((exponents(key_norm) - exponents(query_norm)) // 2, dtype=np.float32)
+    m3[query_norm] = _scaled(m3[query_norm], factors)
+    m3[key_norm] = _scaled(m3[key_norm], 1 / factors)
 
 
 def _scaled(tensor: Tensor, factors: float | np.ndarray) -> Tensor:

@@ -107,7 +107,7 @@ def _contents(
     config = model.config.to_dict()
     if model_type == minimax.MODEL_TYPE:
         config = minimax.config(model, dtype) | {"transformers_weights": files.SPARSE_INDEX}
-        parts = minimax.tensors(_tensors(model, dtype, mesh), model.config.layers)
+        parts = minimax.tensors(_tensors(model, dtype, mesh), model)
         by_stem = dict(zip(("model", _VLLM, _TRANSFORMERS), parts, strict=True))
     elif model_type in (None, config["model_type"]):
         family, by_stem = MODEL_TYPES[config["model_type"]], {"model": {}}

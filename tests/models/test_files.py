@@ -164,6 +164,15 @@ def test_the_m3_form_keeps_small_gains_in_bfloat16_and_is_read_back(tmp_path):
         f"{n}.weight" for n in (*names, "model.embed_tokens", "model.norm", "lm_head")
     }
 
+    # Version 0.2 wrote one file, under transformers' names.
+    theirs = safetensors.numpy.load_file(tmp_path / "transformers/model.safetensors")
+    expected = models.from_pretrained(tmp_path)
+    rewrite(tmp_path, lambda tensors: tensors | theirs)
+    config = saved_config(tmp_path)
+    del config["transformers_weights"], config["jax_msa"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_same_parameters(models.from_pretrained(tmp_path), expected)
+
 
 def test_a_converted_model_opens_as_the_dense_one(model, tmp_path):
     models.save_pretrained(model, tmp_path)
