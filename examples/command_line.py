@@ -29,7 +29,7 @@ class InputError(ValueError):
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        hosts.leave(2, f"error: {message}")
+        hosts.stop_all(2, f"error: {message}")
         super().error(message)
 
 
@@ -49,7 +49,6 @@ def at_least(least: int) -> Callable[[str], int]:
 length = within(int, 2, 2**24, "from 2 to 2**24 tokens")
 seed = within(int, 0, 2**63 - 1, "at least 0 and under 2**63")
 positive = within(float, sys.float_info.min, sys.float_info.max, "a positive number")
-fraction = within(float, 0, 1, "from 0 to 1")
 
 
 def rope_scaling(text: str) -> dict[str, Any]:
@@ -75,9 +74,10 @@ def encoding(name: str) -> str:
 def path_or_hub_name(text: str) -> Path | str:
     if os.path.exists(text):
         return Path(text)
-    if re.fullmatch(r"[\w-]+/[\w.-]+(:.+)?", text) and not os.path.exists(text.split("/")[0]):
-        return text
-    raise argparse.ArgumentTypeError(f"{text!r} does not exist, and is no hub name like owner/name")
+    is_name = re.fullmatch(r"[\w-]+/[\w.-]+(:.+)?", text) and not os.path.exists(text.split("/")[0])
+    if not is_name or re.search(r"\.(txt|jsonl?|[ct]sv|parquet|arrow|npy|gz|bz2|xz|zst)$", text):
+        raise argparse.ArgumentTypeError(f"{text!r} does not exist")
+    return text
 
 
 def add_data_options(parser: argparse.ArgumentParser) -> None:
@@ -123,7 +123,7 @@ def training_parser(description: str | None, argv: Sequence[str] | None) -> argp
     add("--length", type=length, help="tokens in a sequence")
     add("--batch", type=at_least(1), help="sequences in a step, on all devices together")
     add("--microbatches", type=at_least(1), default=1, help="parts of --batch, run one at a time")
-    add("--weight-decay", type=fraction, default=0.0, help="AdamW's, for all but a frozen model")
+    add("--weight-decay", type=within(float, 0, 1, "from 0 to 1"), default=0.0, help="AdamW's")
     add("--lora-rank", type=at_least(1), help="train adapters and the index, and freeze the rest")
     add("--seed", type=seed, default=0, help="for new parameters and the batches")
     add("--checkpoint-seconds", type=at_least(0), default=120, help="between checkpoints")
@@ -173,11 +173,8 @@ def context_of(model: models.Decoder) -> float:
 
 def warn_past_context(model: models.Decoder, length: int) -> None:
     if length > (context := context_of(model)):
-        print(
-            f"{length:,} tokens are more than the model's context of {context:,.0f}, so dense "
-            "attention may fail too. --rope-scaling extends it.",
-            file=sys.stderr,
-        )
+        fact = f"{length:,} tokens are more than the model's context of {context:,.0f}"
+        print(f"{fact}, so even dense attention may fail. Use --rope-scaling.", file=sys.stderr)
 
 
 def make_folder(folder: Path) -> None:
@@ -199,15 +196,11 @@ def run(main: Callable[[], None]) -> None:
     try:
         main()
     except (InputError, models.CheckpointError, OSError) as error:
-        hosts.leave(1, f"error: {error}")
-        sys.exit(f"error: {error}")
+        sys.exit(hosts.stop_all(1, f"error: {error}"))
     except KeyboardInterrupt:
-        hosts.leave(130)
+        hosts.stop_all(130, "Stopped.")
         sys.exit(130)
-    except SystemExit:  # after --help
-        hosts.leave(0)
-        raise
-    except BaseException:
-        hosts.leave(1, traceback.format_exc())
-        raise
-    hosts.leave(0)
+    except Exception:
+        sys.exit(hosts.stop_all(1, traceback.format_exc()))
+    finally:
+        hosts.stop_all(0, "")

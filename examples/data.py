@@ -43,11 +43,9 @@ def _tokenise(cache: Path, arguments: argparse.Namespace, model: models.Decoder)
     data, output, tokenizer = arguments.data, arguments.output, model.tokenizer
     on_hub, known = isinstance(data, str), model.config.vocabulary
     paths = [] if on_hub else sources.find(data, [output, output / "tensorboard", cache])
-    key: list[Any] = [
-        (path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in paths
-    ]
-    key += [on_hub and data, arguments.text_field, arguments.encoding, known]
-    name = hashlib.sha256(ascii([key, tokenizer and tokenizer.files]).encode()).hexdigest()[:32]
+    files = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    reading = arguments.text_field, arguments.encoding, known, tokenizer and tokenizer.files
+    name = hashlib.sha256(ascii([files, on_hub and data, reading]).encode()).hexdigest()[:32]
     cache.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(cache / f"{name}.lock"):  # Another run may share the cache.
         if not (cache / name).exists():
@@ -60,7 +58,7 @@ def _tokenise(cache: Path, arguments: argparse.Namespace, model: models.Decoder)
 
 def _read(source: Path | str, arguments: argparse.Namespace, model: Any) -> Iterator[records.Part]:
     """The documents of a file, or of a data set on the hub."""
-    place = ""
+    place, encoding = "", arguments.encoding
 
     def numbered(rows: Iterable[Any]) -> Iterator[records.Part]:
         nonlocal place
@@ -74,12 +72,11 @@ def _read(source: Path | str, arguments: argparse.Namespace, model: Any) -> Iter
         if isinstance(source, str):
             parts = numbered(sources.stream(*source.split(":", 1)))
         elif (suffix := sources.format_of(source)) in sources.LINES + sources.TABLES:
-            parts = numbered(sources.records(source, arguments.encoding))
+            parts = numbered(sources.records(source, encoding))
         elif suffix == ".npy":
             parts = sources.tokens(source)
         else:
-            text = sources.text(source, arguments.encoding)
-            parts = records.text_parts(tokenizer_of(model), text)
+            parts = records.text_parts(tokenizer_of(model), sources.text(source, encoding))
         yield from (_checked(part, model.config.vocabulary) for part in parts)
     except Exception as error:  # Each format and compression has errors of its own.
         hint = "; if it is text, name its --encoding" if isinstance(error, UnicodeError) else ""

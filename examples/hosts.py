@@ -1,7 +1,4 @@
-"""Several processes as one run: they start together, the first one writes, and an error ends all.
-
-They meet through the coordinator's key-value store, where a wait may last as long as tokenising.
-"""
+"""Several processes as one run: they start together, the first writes, and an error ends all."""
 
 import contextlib
 import itertools
@@ -13,12 +10,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import jax
-from jax._src.distributed import global_state  # JAX has no public name for its client.
+import jax._src.distributed
 
-_FOREVER = 2**31 - 1  # milliseconds
+_FOREVER = 2**31 - 1  # milliseconds. A collective would time out while the first tokenises.
 _meetings = itertools.count()
-_state: Any = global_state
+_state: Any = jax._src.distributed.global_state  # JAX has no public name for its client.
 
 
 def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
@@ -49,14 +45,15 @@ def on_first(action: Callable[[], Any] = lambda: None) -> Any:
     return json.loads(_state.client.blocking_key_value_get(key, _FOREVER))
 
 
-def leave(status: int, message: str = "") -> None:
-    """Unless `status` is 0, every process prints the message and exits, whatever it is doing."""
+def stop_all(status: int, message: str) -> str:
+    """Unless `status` is 0, several processes all print `message` and exit. One gets it back."""
     if _listener.is_alive():
         if status == 0:
             on_first()
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # Another process was sooner.
             _state.client.key_value_set("end", json.dumps([status, message]))
         _listener.join()
+    return message
 
 
 def _listen() -> None:

@@ -1,6 +1,5 @@
 """The training loop. It checkpoints as it goes, and the same command resumes it."""
 
-import argparse
 import contextlib
 import functools
 import json
@@ -11,6 +10,7 @@ import signal
 import sys
 import threading
 import time
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ import data
 import hosts
 from command_line import InputError
 from jax_msa import ContextParallel, models
-from jax_msa.models import resuming
+from jax_msa.models import Decoder, resuming
 from jax_msa.models.packing import BatchMaker, Epochs
 from metrics import Metrics, describe
 
@@ -57,25 +57,17 @@ def claim(output: Path) -> Iterator[None]:
 
 
 class Run:
-    """A script's data and its work in progress, which are kept in `--output` until `finish`.
-
-    Attributes:
-        batches: Makes a step's batch of `--data`.
-        held_out: Batches of `rows` sequences each, which no step trains on.
-    """
+    """A script's data and its work in progress, which are kept in `--output` until `finish`."""
 
     def __init__(
-        self,
-        arguments: argparse.Namespace,
-        model: models.Decoder,
-        parallel: ContextParallel | None,
-        rows: int,
+        self, arguments: Namespace, model: Decoder, parallel: ContextParallel | None, rows: int
     ) -> None:
+        """`held_out` gets batches of `rows` sequences, on which no step of `batches` trains."""
         self.arguments, self.parallel, self._steps = arguments, parallel, 0
         self.folder, length = arguments.output.resolve() / FOLDER, arguments.length
-        self.corpus, self.held_out_corpus = data.load(arguments, model)
+        self.corpus, held_out = data.load(arguments, model)
         self.batches = self.corpus.batches(arguments.batch, length, arguments.seed)
-        self.held_out = self.held_out_corpus.first_batches(arguments.held_out, rows, length)
+        self.held_out = held_out.first_batches(arguments.held_out, rows, length)
         if not any(batch.mask.any() for batch in self.held_out):
             raise InputError(f"no held-out conversation has an answer within {length} tokens")
         if isinstance(epochs := self.batches, Epochs):
@@ -84,10 +76,8 @@ class Run:
 
         settings = {k: str(v) for k, v in vars(arguments).items() if k not in _FREE_OPTIONS}
         settings["data's content"] = hosts.on_first(self.corpus.digest)
-        if arguments.model:
-            settings["model's content"] = resuming.digest(model)
-        else:
-            settings["config's content"] = model.config.text
+        source = "model's content" if arguments.model else "config's content"
+        settings[source] = resuming.digest(model) if arguments.model else model.config.text
         first, earlier, started = hosts.on_first(lambda: (settings, *self._recorded(settings)))
         self._logs = arguments.output / "tensorboard" / started
         for name, value in settings.items():
@@ -95,11 +85,9 @@ class Run:
             if first.get(name) != value:
                 raise InputError(f"process {jax.process_index()} has {option} than the first")
             if earlier.get(name, value) != value:
-                raise InputError(
-                    f"{str(self.folder)!r} holds an unfinished run with {option} "
-                    f"({earlier[name]:.20}); repeat that run's command, choose another --output, "
-                    "or delete the folder"
-                )
+                found = f"{str(self.folder)!r} holds an unfinished run with {option}"
+                remedy = "repeat that run's command, choose another --output, or delete the folder"
+                raise InputError(f"{found} ({earlier[name]:.20}); {remedy}")
 
     def _recorded(self, settings: dict[str, str]) -> tuple[dict[str, str], str]:
         """The settings and the starting time of the run, which is a new one if none has saved."""
@@ -113,29 +101,21 @@ class Run:
     def fit(
         self,
         name: str,
-        model: models.Decoder,
+        model: Decoder,
         modes: Sequence[str],
         rate: float,
         batches: BatchMaker,
         *,
         index_only: bool = False,
         evaluate: Callable[[int, str], Metrics | None] = lambda step, mode: None,
-        **options: Any,
     ) -> Curves:
-        """Train `model` in place, with a step in each of `modes`.
-
-        Args:
-            batches: Makes each step's batch from its number, counted from 0.
-            index_only: Freeze the rest of the model.
-            evaluate: Called with each step's number and mode; what it returns is recorded.
-            **options: For `train_step`.
-        """
+        """Train `model` in place, with a step in each of `modes`. Records `evaluate`'s results."""
         arguments, steps, is_first = self.arguments, len(modes), jax.process_index() == 0
         batches = functools.lru_cache(maxsize=1)(batches)
         decay = {} if index_only else {"weight_decay": arguments.weight_decay}
         optimizer = models.make_optimizer(model, rate, steps, index_only=index_only, **decay)
-        options |= {"remat": command_line.REMAT[arguments.remat], "context_parallel": self.parallel}
-        options |= {"microbatches": arguments.microbatches}
+        options = {"remat": command_line.REMAT[arguments.remat], "context_parallel": self.parallel}
+        options["microbatches"] = arguments.microbatches
         # Hosts agree on a step at which to stop, so its number must go on rising between fits.
         offset, self._steps = self._steps, self._steps + steps
 
@@ -201,11 +181,9 @@ def _board(folder: Path) -> Any:
 
 @contextlib.contextmanager
 def _deferred_stop() -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM lets the step end and be saved.
-
-    With several hosts SIGTERM is JAX's to catch, which has them all stop at one step.
-    """
+    """The first Ctrl-C or SIGTERM lets the step end and be saved."""
     stop, is_alone = threading.Event(), jax.process_count() == 1
+    # With several hosts JAX catches SIGTERM, and has them all stop at one step.
     numbers = (signal.SIGINT, signal.SIGTERM) if is_alone else (signal.SIGINT,)
     with contextlib.ExitStack() as restorer:
 

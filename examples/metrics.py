@@ -51,13 +51,8 @@ def _loss(model: Decoder, batch: Batch, mode: str) -> dict[str, jax.Array]:
 @nnx.jit
 def _inspect(model: Decoder, batch: Batch) -> tuple[dict[str, jax.Array], jax.Array]:
     losses, recall, blocks = model.inspect(batch.tokens, batch.targets, batch.segment_ids)
-    metrics = {
-        "loss": batch.mean(losses),
-        "block_recall": recall.blocks.mean(),
-        "mass_recall": recall.mass.mean(),
-        "coverage": recall.coverage.mean(),
-    }
-    return metrics, blocks
+    means = {"block_recall": recall.blocks.mean(), "mass_recall": recall.mass.mean()}
+    return means | {"coverage": recall.coverage.mean(), "loss": batch.mean(losses)}, blocks
 
 
 def _average(metrics: Sequence[dict[str, jax.Array]], batches: Sequence[Batch]) -> Metrics:

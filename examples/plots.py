@@ -23,9 +23,7 @@ def save_curves(path: Path, runs: Mapping[str, Mapping[str, Curve]], warmup_step
     language, index, recall = figure.subplots(1, 3)
     for number, (name, run) in enumerate(runs.items()):
         color, final = f"C{number}", run["held_out"][-1]["loss"]
-        if any("loss" in record for record in run["training"]):
-            training = [record for record in run["training"] if "loss" in record]
-            draw(language, training, "loss", f"{name}, training", color=color, alpha=0.25)
+        draw(language, run["training"], "loss", f"{name}, training", color=color, alpha=0.25)
         label = f"{name}, held out: {final:.3f}"
         draw(language, run["held_out"], "loss", label, color=color, marker="o", markersize=4)
     draw(index, runs["sparse"]["training"], "index_loss", "training")
@@ -44,11 +42,8 @@ def save_curves(path: Path, runs: Mapping[str, Mapping[str, Curve]], warmup_step
 def selection_picture(
     block_indices: np.ndarray, segment_ids: np.ndarray, block_size: int
 ) -> np.ndarray:
-    """How often the queries of each cell select a block of its keys, from 0 to 1.
-
-    `block_indices` is `[T, Hi, K]`, and counts from each document's start.
-    """
-    length, heads, _ = block_indices.shape
+    """How often the queries of each cell select a block of its keys, from 0 to 1."""
+    length, heads, _ = block_indices.shape  # They count from each document's start.
     tokens = np.arange(length)
     is_first = np.diff(segment_ids, prepend=segment_ids[0] - 1) != 0
     starts = np.maximum.accumulate(np.where(is_first, tokens, 0))

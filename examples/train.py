@@ -29,26 +29,16 @@ REPORTS = ("curves.json", "curves.png", "selection.png")
 # The defaults of the options, and the byte-level model's config.json.
 CPU = {"length": 1024, "batch": 2, "steps": 400, "learning_rate": 5e-3, "held_out": 8}
 CPU_LAYER = {"block_size": 32, "top_k_blocks": 4, "dtype": "float32"}
-CPU_MODEL = {
-    "model_type": "qwen3",
-    "architectures": ["Qwen3ForCausalLM"],
-    "vocab_size": 256,
-    "num_hidden_layers": 2,
-    "hidden_size": 128,
-    "intermediate_size": 384,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 1,
-    "head_dim": 32,
-}
 GPU = {"length": 32_768, "steps": 300, "learning_rate": 2e-3, "held_out": 12}
 GPU_LAYER = {"block_size": 128, "top_k_blocks": 16, "dtype": "bfloat16"}
-GPU_MODEL = CPU_MODEL | {
-    "num_hidden_layers": 4,
-    "hidden_size": 512,
-    "intermediate_size": 1536,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "head_dim": 128,
+FAMILY = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "vocab_size": 256}
+SIZES = {  # on a CPU, and on a GPU
+    "num_hidden_layers": (2, 4),
+    "hidden_size": (128, 512),
+    "intermediate_size": (384, 1536),
+    "num_attention_heads": (4, 8),
+    "num_key_value_heads": (1, 2),
+    "head_dim": (32, 128),
 }
 
 
@@ -86,8 +76,8 @@ def make_model(arguments: argparse.Namespace) -> models.Decoder:
             models.add_lora(model, arguments.lora_rank, seed=arguments.seed)
         command_line.warn_past_context(model, arguments.length)
         return model
-    config = GPU_MODEL if jax.default_backend() == "gpu" else CPU_MODEL
-    config = config | {"max_position_embeddings": arguments.length}
+    sizes = {name: both[jax.default_backend() == "gpu"] for name, both in SIZES.items()}
+    config: dict[str, object] = {**FAMILY, **sizes, "max_position_embeddings": arguments.length}
     tokenizer = as_bytes = models.Tokenizer.of_bytes()
     if (path := arguments.config) is not None:
         path = path / "config.json" if path.is_dir() else path
@@ -126,10 +116,8 @@ def train(arguments: argparse.Namespace) -> None:
         if arguments.compare_dense:
             schedules["dense"] = ["dense"] * steps
         block_size, blocks = model.blocks.attention.block_size, model.blocks.attention.top_k_blocks
-        print(
-            f"{len(run.corpus.stored):,} tokens to train on, on {device}. Each reads at most "
-            f"{blocks * block_size:,} of {arguments.length:,} keys."
-        )
+        budget = f"Each reads at most {blocks * block_size:,} of {arguments.length:,} keys."
+        print(f"{len(run.corpus.stored):,} tokens to train on, on {device}. {budget}")
 
         def evaluate(model: models.Decoder, step: int, mode: str) -> metrics.Metrics | None:
             if step not in np.ceil(np.linspace(0, steps, EVALUATIONS + 1)):

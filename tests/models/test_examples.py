@@ -144,7 +144,7 @@ def test_a_folder_that_orbax_cannot_use_is_refused_at_once(script, name, tmp_pat
     assert not any(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name", ["missing", ""])
+@pytest.mark.parametrize("name", ["missing", "", "missing/a.jsonl"])
 def test_missing_data_is_named_before_the_model_is_read(name, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit):
