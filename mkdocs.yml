@@ -7,19 +7,21 @@ watch: [jax_msa, README.md, CHANGELOG.md, CONTRIBUTING.md]
 
 nav:
   - Home: README.md
-  - Using it:
-      - docs/install.md
-      - docs/guide.md
-      - docs/models.md
+  - Install: docs/install.md
+  - Convert:
       - docs/stages.md
-      - docs/shipping.md
+      - docs/guide.md
+  - Train:
       - docs/examples.md
+      - docs/models.md
+      - docs/parallel.md
+      - docs/maxtext.md
+  - Ship:
+      - docs/shipping.md
+      - docs/generation.md
+  - Reference:
       - docs/layer.md
       - docs/checkpoints.md
-      - docs/generation.md
-      - docs/maxtext.md
-      - docs/parallel.md
-  - Reference:
       - docs/api.md
       - docs/reference.md
       - docs/command_line.md

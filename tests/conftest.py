@@ -10,9 +10,12 @@ A test that takes an `implementation` argument runs once with "xla" and once wit
 is marked `kernel_variant`, it reaches no new jnp code, and "xla" runs only with --long.
 """
 
+import atexit
 import gc
 import importlib.util
 import os
+import shutil
+import tempfile
 
 # On a CPU these small programs take far longer to compile than to run. Without LLVM's optimiser and
 # XLA's MLIR emitters they compile five times as fast. Set XLA_FLAGS to "" for XLA's defaults.
@@ -23,6 +26,11 @@ if os.environ.get("JAX_PLATFORMS") == "cpu" or not importlib.util.find_spec("jax
         "--xla_cpu_parallel_codegen_split_count=1 "
         "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
     )
+    # The workers, and the processes that tests start, inherit a cache that lasts for this run.
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="jax_msa_tests")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 # Before NumPy loads: its thread pools would fight over the cores when tests run in parallel.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # On a shared GPU, autotuning the jnp implementation's products takes minutes.

@@ -97,7 +97,7 @@ def training_and_decoding(configuration):
     list(
         builds(
             [M3, SMALL, *CONFIGURATIONS[2:]],
-            quick=[("sm_120a", M3), ("sm_90a", HEAD256)],
+            quick=[("sm_120a", M3), ("sm_90a", SMALL)],  # Other tests need most of SMALL's too.
             slow=[("sm_90a", M3), ("sm_100a", HEAD256)],
         )
     ),
@@ -109,7 +109,7 @@ def test_training_warm_up_and_decoding_compile(compile_within_limits, architectu
 
 @pytest.mark.parametrize(
     ("architecture", "configuration"),
-    list(builds([M3, SMALL, *CONFIGURATIONS[2:]], slow=[("sm_90a", M3), ("sm_120a", M3)])),
+    list(builds([M3, SMALL, *CONFIGURATIONS[2:]], slow=[("sm_90a", SMALL), ("sm_120a", M3)])),
 )
 def test_a_ring_compiles(compile_within_limits, architecture, configuration):
     parallel = jax_msa.ContextParallel("sequence", "ring", "zigzag", shards_per_step=1)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import importlib.util
+import itertools
 import re
 
 import jax
@@ -153,10 +154,25 @@ def test_an_export_holds_the_kernels():
     assert launches(jax.export.deserialize(exported.serialize()).mlir_module()) == ONCE
 
 
-@pytest.mark.parametrize("operation", ["sparse", "warmup"])
-@pytest.mark.parametrize("axis", [None, "data"])
-@pytest.mark.parametrize("set_mesh", [False, True])
-@pytest.mark.parametrize("round_bytes", [tuning.ROUND_BYTES, 1], ids=["one_round", "many_rounds"])
+# Each value of one argument meets each value of every other.
+EVERY_PAIR = [
+    ("sparse", None, False, tuning.ROUND_BYTES),
+    ("sparse", "data", True, 1),
+    ("warmup", None, True, 1),
+    ("warmup", "data", False, 1),
+    ("warmup", "data", True, tuning.ROUND_BYTES),
+]
+
+
+@pytest.mark.parametrize(
+    ("operation", "axis", "set_mesh", "round_bytes"),
+    [
+        pytest.param(*each, marks=() if each in EVERY_PAIR else pytest.mark.long)
+        for each in itertools.product(
+            ["sparse", "warmup"], [None, "data"], [False, True], [tuning.ROUND_BYTES, 1]
+        )
+    ],
+)
 def test_the_kernels_lower_on_an_explicit_mesh(monkeypatch, operation, axis, set_mesh, round_bytes):
     monkeypatch.setattr(tuning, "ROUND_BYTES", round_bytes)
     jax.clear_caches()

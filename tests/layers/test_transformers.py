@@ -92,7 +92,7 @@ def test_a_minimax_m3_layer():
         "index_block_size": 4,
         "index_topk_blocks": 4,
         "index_local_blocks": 2,
-        "layer_types": ["indexed_attention"],
+        "layer_types": ["minimax_m3_sparse"],
         "mlp_layer_types": ["dense"],
         "dense_intermediate_size": 16,
     }

@@ -120,7 +120,8 @@ def test_each_result_trains_its_own_branch(
     assert [name for name in untouched if results[name].any()] == []
 
 
-@pytest.mark.parametrize("differentiated", [kernel_variant(False), True])
+@pytest.mark.kernel_variant  # test_transformations.py counts the jnp implementation's passes.
+@pytest.mark.parametrize("differentiated", [False, True])
 def test_an_unused_loss_costs_nothing(differentiated, implementation):
     case = cases.draw(GROUP4, 1, 128, 640)
     case = case.replace(block_indices=cases.random_indices(case))

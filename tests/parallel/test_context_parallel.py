@@ -48,9 +48,8 @@ def expected(operation):
     [
         ("sparse", "all_gather", "zigzag", 8),
         ("sparse", "ring", "contiguous", 4),
-        # Runs of 6 tokens, shorter than a block.
-        pytest.param("sparse", "ring", "zigzag", 8, marks=pytest.mark.slow),
-        ("warmup", "all_gather", "contiguous", 4),
+        pytest.param("sparse", "ring", "zigzag", 8, marks=pytest.mark.long),
+        pytest.param("warmup", "all_gather", "contiguous", 4, marks=pytest.mark.long),
         ("warmup", "ring", "zigzag", 2),
     ],
 )
@@ -60,7 +59,10 @@ def test_shards_give_the_one_device_result(operation, strategy, layout, shards):
     assert_same(jit(step(function))(CASE), expected(operation))
 
 
-@pytest.mark.parametrize(("strategy", "check_vma"), [("all_gather", False), ("ring", True)])
+@pytest.mark.parametrize(
+    ("strategy", "check_vma"),
+    [("all_gather", False), pytest.param("ring", True, marks=pytest.mark.long)],
+)
 def test_data_head_and_sequence_axes_together(strategy, check_vma):
     mesh, parallel = make_mesh(data=2, heads=2, sequence=2), ContextParallel("sequence", strategy)
     function = context_parallel(
@@ -80,7 +82,7 @@ def test_two_axes_in_another_order_than_the_meshs(strategy):
     ("kind", "strategy", "check_vma"),
     [
         (AxisType.Explicit, "all_gather", False),
-        pytest.param(AxisType.Explicit, "ring", True, marks=pytest.mark.slow),
+        pytest.param(AxisType.Explicit, "ring", True, marks=pytest.mark.long),
         (AxisType.Auto, "all_gather", True),
         pytest.param(AxisType.Auto, "ring", False, marks=pytest.mark.long),
     ],

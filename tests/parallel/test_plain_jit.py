@@ -66,7 +66,7 @@ def slow(*values):
         (AUTO, "sparse", RING),
         (EXPLICIT, "sparse", GATHER),
         long(AUTO, "warmup", ContextParallel("sequence")),
-        slow(EXPLICIT, "sparse", RING),
+        long(EXPLICIT, "sparse", RING),
         long((EXPLICIT, AUTO, EXPLICIT), "sparse", RING),
         slow((AUTO, EXPLICIT, AUTO), "sparse", GATHER),
     ],
@@ -82,7 +82,7 @@ def test_heads_sequence_and_batch_sharded_together(kind, operation, parallel):
     assert " all-to-all(" not in compiled.as_text()
 
 
-@pytest.mark.parametrize("kind", [slow(AUTO), long(EXPLICIT)], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", [long(AUTO), slow(EXPLICIT)], ids=lambda kind: kind.name)
 def test_groups_of_shards_in_scanned_and_rematerialised_layers(kind):
     parallel = ContextParallel("sequence", "ring", "zigzag", shards_per_step=2)
 

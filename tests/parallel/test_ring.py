@@ -27,10 +27,10 @@ from tests.support.programs import (
     with_selection,
 )
 
-# On 8 zigzag shards a run is two blocks.
+# On 8 zigzag shards a run has 6 tokens: two blocks of ALIGNED, and less than one of TINY.
 ALIGNED = TINY._replace(block_size=3)
 ROWS = cases.documents([96], [8, 4, 1, 34, 2, 47])
-PACKED = cases.draw(ALIGNED, 2, 96, segment_ids=ROWS)
+PACKED = cases.draw(TINY, 2, 96, segment_ids=ROWS)
 
 
 @functools.cache
@@ -45,9 +45,9 @@ def ring(axis_name="sequence", layout="zigzag", **options):
 @pytest.mark.parametrize(
     ("parallel", "sizes"),
     [
-        (ring(shards_per_step=2), {"sequence": 8}),
+        pytest.param(ring(shards_per_step=2), {"sequence": 8}, marks=pytest.mark.slow),
         (ring(("nodes", "gpus"), gather_axis="gpus"), {"gpus": 4, "nodes": 2}),
-        pytest.param(ring(shards_per_step=1), {"sequence": 8}, marks=pytest.mark.slow),
+        pytest.param(ring(shards_per_step=1), {"sequence": 8}, marks=pytest.mark.long),
         pytest.param(
             ring(("b", "a"), "contiguous", shards_per_step=2),
             {"a": 3, "b": 2},

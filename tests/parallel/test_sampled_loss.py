@@ -39,7 +39,9 @@ def assert_exact(whole, sample, count, tolerance=1e-5):
     np.testing.assert_allclose(loss, np.where(sampled, whole, 0), tolerance, tolerance)
 
 
-@pytest.mark.parametrize(("operation", "samples"), [("sparse", 7), ("warmup", 5), ("sparse", 9999)])
+@pytest.mark.parametrize(
+    ("operation", "samples"), [("sparse", 7), cases.kernel_variant("warmup", 5), ("warmup", 9999)]
+)
 def test_samples_are_the_exact_loss_of_tokens_spread_over_the_row(
     implementation, operation, samples
 ):

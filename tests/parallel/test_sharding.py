@@ -80,7 +80,7 @@ def test_jit_gathers_nothing(kind, operation, set_mesh):
     assert results["out"].sharding.is_equivalent_to(case.query.sharding, 4)
 
 
-@KINDS
+@pytest.mark.parametrize("kind", [AxisType.Auto, cases.kernel_variant(AxisType.Explicit)])
 def test_a_mesh_of_one_device(kind, implementation):
     case, function = problem_for(implementation), step(forward(implementation=implementation))
     mesh = make_mesh(kind, data=1)
@@ -211,8 +211,15 @@ def test_vmap_over_a_sharded_axis(kind):
     assert used == {"all-reduce"}
 
 
-@KINDS
-@pytest.mark.parametrize("mapped", [None, "members"])
+@pytest.mark.parametrize(
+    ("kind", "mapped"),
+    [
+        (AxisType.Auto, None),
+        (AxisType.Explicit, "members"),
+        pytest.param(AxisType.Auto, "members", marks=pytest.mark.long),
+        pytest.param(AxisType.Explicit, None, marks=pytest.mark.long),
+    ],
+)
 def test_vmap_around_a_sharded_batch(kind, mapped):
     mesh = make_mesh(kind, members=2, data=2, heads=2)
     case = place(CASE, mesh, specs_of(CASE, "data", None, "heads"))

@@ -36,7 +36,10 @@ def stack(*trees):
 
 @pytest.mark.parametrize(
     "mapped",
-    [("query", "index_key", "d_loss"), ("value", "segment_ids")],
+    [
+        ("query", "index_key", "segment_ids", "d_loss"),
+        cases.kernel_variant(("value", "segment_ids")),
+    ],
     ids="+".join,
 )
 def test_vmap_of_grad_with_some_operands_mapped(implementation, mapped):
@@ -94,7 +97,9 @@ def test_policies_decide_what_runs_twice(implementation, policy, repeated):
     assert count_calls(step(squared), problem_for(implementation)) == ONCE | repeated
 
 
-@pytest.mark.parametrize("remat", ["none", "everything", "save_selection", "save_context"])
+@pytest.mark.parametrize(
+    "remat", ["none", "save_selection", *map(cases.kernel_variant, ["everything", "save_context"])]
+)
 def test_a_step_that_only_differentiates_the_loss_does_not_compute_it(implementation, remat):
     function = forward(implementation=implementation)
     if remat != "none":
