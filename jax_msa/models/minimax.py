@@ -132,7 +132,8 @@ def tensors(qwen: Tensors, model: Decoder) -> tuple[Tensors, Tensors, Tensors]:
         for norm, readers in _READERS.items():
             _move_exponents(m3, f"{prefix}{norm}.weight", [f"{prefix}{n}.weight" for n in readers])
         for owner in ("self_attn", "self_attn.indexer"):
-            _balance(m3, *(f"{prefix}{owner}.{name}_norm.weight" for name in "qk"), rotary_dim)
+            query, key = (f"{prefix}{owner}.{name}_norm.weight" for name in "qk")
+            _balance(m3, query, key, rotary_dim)
         gate, up, down = (f"{prefix}mlp.{name}_proj.weight" for name in ("gate", "up", "down"))
         m3[up], m3[down] = _scaled(m3[up], _UP_SCALE), _scaled(m3[down], 1 / _UP_SCALE)
         fused[f"{prefix}mlp.gate_up_proj.weight"] = _joined(m3[gate], m3[up])
