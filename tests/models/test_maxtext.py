@@ -5,7 +5,9 @@ These run where MAXTEXT_PYTHON names a Python with MaxText, as in `.ci/run maxte
 
 import json
 import os
+import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -21,6 +23,15 @@ pytestmark = pytest.mark.skipif(not PYTHON, reason="MAXTEXT_PYTHON names no Pyth
 EXAMPLE = (ROOT / "examples/train_in_maxtext.py",)
 WITH_LOGITS = (ROOT / "tests/models/maxtext_logits.py",)
 MAXTEXT_ALONE = "-m", "maxtext.trainers.pre_train.train"
+AS_A_HOST = """
+import jax, runpy
+jax.config.update("jax_num_cpu_devices", 1)
+address = "127.0.0.1:{port}"
+jax.distributed.initialize(
+    address, 2, {rank}, cluster_detection_method="deactivate", coordinator_bind_address=address
+)
+runpy.run_module("train_in_maxtext", run_name="__main__")
+"""
 TINY_RUN = """
     run_name=test steps=6 dataset_type=synthetic max_target_length=128 packing=false
     per_device_batch_size=1 dtype=float32 attention=dot_product sharding_tolerance=1
@@ -108,7 +119,7 @@ def assert_same(found, expected):
         pytest.param(
             {"model_type": "llama", "rope_scaling": LLAMA3, "attention_bias": True},
             {},
-            BY_SEQUENCE,
+            (*BY_SEQUENCE, "shard_mode=explicit"),
             id="llama",
         ),
         pytest.param(
@@ -174,12 +185,31 @@ def test_a_run_that_learns_nothing_returns_what_from_pretrained_loads(tmp_path, 
 def test_a_run_resumes_from_its_own_checkpoint(tmp_path):
     start = write_model(tmp_path / "start", {"model_type": "qwen3"})
     common = f"--model={start}", *SELECTION, SPARSE, "learning_rate_schedule_steps=6"
+    common += ("gradient_accumulation_steps=2",)
     _, expected = train(tmp_path / "whole", *common)
     train(tmp_path / "parts", *common, "steps=3")
     (tmp_path / "parts/metrics.jsonl").unlink()
     first, found = train(tmp_path / "parts", *common)
     assert first["step"] == 3
     assert found["learning/loss"] == pytest.approx(expected["learning/loss"], rel=1e-5)
+
+
+def test_two_hosts_save_the_model_that_one_does(tmp_path):
+    start = write_model(tmp_path / "start", {"model_type": "llama"}, block_size=16, top_k_blocks=3)
+    common = f"--model={start}", SPARSE, *BY_SEQUENCE, "opt_type=sgd", "steps=2"
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+
+    def host(rank):
+        script = "-c", AS_A_HOST.format(port=port, rank=rank)
+        return train(tmp_path / "hosts", *common, f"--save={tmp_path / 'two'}", script=script)
+
+    with ThreadPoolExecutor(2) as pool:
+        (_, found), _ = pool.map(host, range(2))
+    _, expected = train(tmp_path / "host", *common, f"--save={tmp_path / 'one'}")
+    assert found["learning/loss"] == pytest.approx(expected["learning/loss"], rel=1e-5)
+    saved = parameters(tmp_path / "two"), parameters(tmp_path / "one")
+    jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, atol=1e-6), *saved)
 
 
 def after(folder, step=5):
