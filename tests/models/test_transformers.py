@@ -3,6 +3,7 @@
 import shutil
 import sys
 
+import jax
 import numpy as np
 import pytest
 
@@ -82,7 +83,13 @@ def shipped(tmp_path_factory):
     [
         ("llama", {"attention_bias": True}, {"num_index_heads": 4, "num_index_key_heads": 2}),
         ("mistral", {"sliding_window": None}, {"index_norm": False, "index_rotary_dim": 0}),
-        ("qwen2", {}, {"num_index_heads": 1, "selection_dtype": "float8_e4m3fn"}),
+        pytest.param(
+            *("qwen2", {}, {"num_index_heads": 1, "selection_dtype": "float8_e4m3fn"}),
+            marks=pytest.mark.skipif(
+                jax.__version__ == "0.10.0",
+                reason="under conftest.py's XLA flags, it rounds to FP8 by way of float16",
+            ),
+        ),
         ("qwen3", {"head_dim": 16}, {"init_blocks": 1, "local_blocks": 2, "top_k_blocks": 4}),
     ],
 )
