@@ -29,6 +29,7 @@ class Static(NamedTuple):
     index_scale: float
     deterministic: bool
     packed: bool  # Whether a row may hold several documents.
+    from_cache: bool  # A decoding cache's values are finite already, but its keys may hold NaN.
 
 
 class Inputs(NamedTuple):
@@ -79,7 +80,7 @@ def attention(
     static: Static, inputs: Inputs, blocks: jax.Array | None, visibility: Visibility
 ) -> Outputs:
     """Attention over `blocks`, or over all visible keys if that is None."""
-    if blocks is None or blocks.shape[1] > FEW_QUERIES:
+    if not static.from_cache and (blocks is None or blocks.shape[1] > FEW_QUERIES):
         inputs = _quarantined(static, inputs)
     return _evaluate(static, inputs, blocks, visibility, with_index_lse=False)[0]
 

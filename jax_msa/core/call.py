@@ -58,6 +58,7 @@ def _run(
     shards: Shards | None,
 ) -> Result:
     shards = shards or Shards.of(options.context_parallel, given)
+    from_cache = visibility is not None
     operands, visibility, key_count = place(given, visibility, shards)
     primitives = backend.primitives(operands, _strategy(shards, operands, options))
 
@@ -76,7 +77,8 @@ def _run(
         _scale(options.scale, inputs.query),
         _scale(options.index_scale, inputs.index_query),
         options.deterministic,
-        packed=operands.segment_ids is not None,
+        packed=from_cache or operands.segment_ids is not None,
+        from_cache=from_cache,
     )
     out, lse, divergence = autodiff.attention(static, inputs, blocks, visibility)
     loss = None if divergence is None else divergence.mean(axis=2)

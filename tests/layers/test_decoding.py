@@ -198,6 +198,18 @@ def test_a_value_that_is_not_finite_stays_in_its_document(mode):
     assert_close(found[:, :27], expected[:, 3:])
 
 
+def test_gradients_through_the_cache_keep_nan_in_its_document():
+    layer, ids = make_layer(), np.repeat([[0, 1, 2]], [5, 2, 5], axis=1)
+    cache = layer.make_stacked_cache(1, (1, 12, FEATURES))
+    gradient = jax.jit(jax.grad(lambda x: layer(x, segment_ids=ids, cache=cache)[0].sum()))
+    clean, spoilt = (
+        np.asarray(gradient(np.where(ids[..., None] == 1, value, X[:1, :12])))
+        for value in (np.float32(0), np.float32(np.nan))
+    )
+    assert np.isnan(spoilt[ids == 1]).all()
+    np.testing.assert_array_equal(spoilt[ids != 1], clean[ids != 1])
+
+
 def test_a_row_that_overruns_the_cache_gives_nan_and_spares_the_rest():
     layer = make_layer()
     expected = call(layer, X)[0]
