@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from jax_msa.models.batch import Batch
 from jax_msa.models.decoder import Decoder
@@ -54,26 +55,44 @@ def with_lookups(batch: Batch, model: Decoder, seed: int | Sequence[int]) -> Bat
     The answers weigh more in both losses. The facts cannot be predicted, and have no language loss.
 
     Args:
-        batch: Of arrays on the host.
+        batch: Its `index_mask` tells text from padding. NumPy reads it, so call this outside `jit`.
         model: Has the tokenizer.
         seed: For NumPy. Give each step its own, as in `[seed, step]`.
     """
     if model.tokenizer is None:
         raise ValueError("with_lookups writes text, so the model needs a tokenizer")
-    writer = _Writer(model.tokenizer, model.config.vocabulary, np.random.default_rng(seed))
-    tokens = np.asarray(batch.tokens)
-    masks = [
-        np.broadcast_to(1 if mask is None else mask, tokens.shape)
-        for mask in (batch.mask, batch.index_mask)
-    ]
-    weights = masks[0] * (np.asarray(batch.targets) >= 0)
-    is_real = (masks[1] != 0) & (tokens >= 0) & (tokens < model.config.vocabulary)
+    vocabulary = model.config.vocabulary
+    writer = _Writer(model.tokenizer, vocabulary, np.random.default_rng(seed))
+    tokens, targets = np.asarray(batch.tokens), np.asarray(batch.targets)
+    if tokens.ndim != 2 or not tokens.size or targets.shape != tokens.shape:
+        shapes = f"{list(tokens.shape)} and {list(targets.shape)}"
+        raise ValueError(f"tokens and targets must be [batch, tokens], but got {shapes}")
+    if tokens.dtype.kind not in "iu":
+        raise TypeError(f"tokens must be integers, but got {tokens.dtype}")
+    tokens = tokens.astype(np.int64)  # The facts' tokens may not fit in a narrower type.
+    weights = _spread("mask", batch.mask, tokens.shape) * (targets >= 0)
+    is_real = _spread("index_mask", batch.index_mask, tokens.shape) != 0
+    is_real &= (tokens >= 0) & (tokens < vocabulary)
     rows = [
         writer.row(text[real], np.roll(weight, 1)[real], len(text) + 1)
         for text, weight, real in zip(tokens, weights, is_real, strict=True)
     ]
     tokens, weights, index_weights = map(np.stack, zip(*rows, strict=True))
-    return Batch(tokens[:, :-1], tokens[:, 1:], None, weights[:, 1:], index_weights[:, 1:])
+    if (largest := tokens.max()) >= vocabulary:
+        raise ValueError(f"the tokenizer gives token {largest}, and the model has {vocabulary}")
+    has_text = is_real.any(axis=1, keepdims=True)  # A row of padding alone stays out of the losses.
+    masks = (each[:, 1:] * has_text for each in (weights, index_weights))
+    return Batch(tokens[:, :-1], tokens[:, 1:], None, *masks)
+
+
+def _spread(name: str, mask: ArrayLike | None, shape: tuple[int, ...]) -> np.ndarray:
+    """A mask for every row. `Batch`'s own weights would wait for the device's current step."""
+    weights = np.ones(shape) if mask is None else np.asarray(mask)
+    if weights.shape not in (shape, (1, shape[1]), shape[1:]):
+        raise ValueError(
+            f"{name} must be {list(shape)}, or one row for all, but got {list(weights.shape)}"
+        )
+    return np.broadcast_to(weights, shape)
 
 
 class _Writer:
@@ -86,7 +105,7 @@ class _Writer:
         rng = self._rng
         least = min(_LEAST_ROOM, length // 2)
         facts = self._facts(text, max(int(length * self._log_uniform(_SHARES)), least))
-        pieces = [
+        pieces = [  # tokens, and their weights in the language loss and in the index loss
             piece
             for statement, question, answer in facts
             for piece in (
@@ -101,7 +120,8 @@ class _Writer:
         if rng.random() < _FILLER_ROWS:
             tokens[1:], weights[:] = np.resize(self._filler(text), room - 1), 0
 
-        # Every distance between a statement and its question is equally likely.
+        # Every distance between a statement and its question is equally likely. Each depth then
+        # moves to one of a few spots, where pieces stay in their order.
         distances = rng.random(len(facts))
         starts = rng.random(len(facts)) * (1 - distances)
         depths = np.stack([starts, starts + distances, starts + distances], axis=1).ravel()
@@ -171,4 +191,6 @@ class _Writer:
 def _words(tokenizer: Tokenizer, count: int) -> list[str]:
     """Those of the first `count` tokens that are made of letters."""
     texts = [tokenizer.decode([token]).strip() for token in range(count)]
-    return [text for text in texts if text.isalpha()]
+    if not (words := [text for text in texts if text.isalpha()]):
+        raise ValueError(f"with_lookups needs words, and none of the first {count} tokens is one")
+    return words

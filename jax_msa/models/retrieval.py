@@ -42,6 +42,11 @@ def measure_retrieval(
         raise ValueError("measure_retrieval writes text, so the model needs a tokenizer")
     if not (text := np.asarray(text)).size or text.ndim != 1:
         raise ValueError(f"text must be a list of tokens, but has the shape {text.shape}")
+    if text.dtype.kind not in "iu":
+        raise TypeError(f"text must be integers, but got {text.dtype}")
+    if isinstance(modes, str) or not set(modes) <= set(MODES):
+        raise ValueError(f"modes must be a list of some of {MODES}, but got {modes!r}")
+    check_size("length", length)
     check_size("depths", depths)
     check_size("trials", trials)
     found = {mode: np.zeros((len(TASKS), depths, trials), bool) for mode in modes}
@@ -59,11 +64,13 @@ def is_found(model: Decoder, trial: Trial, mode: str) -> bool:
     It would exactly when each of its tokens is the likeliest after those before it, so one forward
     pass decides.
     """
-    tokens, count = trial
-    likeliest = np.asarray(_likeliest(model, tokens[None, :-1], mode))[0]
+    (tokens, count), known = trial, model.config.vocabulary
+    if (unknown := tokens[(tokens < 0) | (tokens >= known)]).size:
+        raise ValueError(f"the text has token {unknown[0]}, and the model has {known}")
+    likeliest = np.asarray(_likeliest(model, tokens[None, :-1], max(count, _ANSWER_ROOM), mode))[0]
     return np.array_equal(likeliest[-count:], tokens[-count:])
 
 
-@nnx.jit(static_argnames="mode")
-def _likeliest(model: Decoder, tokens: ArrayLike, mode: str) -> jax.Array:
-    return constrain(model.last_logits(tokens, _ANSWER_ROOM, mode=mode).argmax(axis=-1), jax.P())
+@nnx.jit(static_argnames=("count", "mode"))
+def _likeliest(model: Decoder, tokens: ArrayLike, count: int, mode: str) -> jax.Array:
+    return constrain(model.last_logits(tokens, count, mode=mode).argmax(axis=-1), jax.P())

@@ -41,6 +41,25 @@ def test_a_fact_is_found_only_if_greedy_decoding_gives_all_of_it(model):
     assert [is_found(model, trial, "sparse") for trial in trials] == [True, False, False]
 
 
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ([1.5], {}, "text must be integers"),
+        ([1], {"modes": "dense"}, "modes must be a list"),
+        ([1], {"modes": ["dense", "orcale"]}, "modes must be a list"),
+    ],
+)
+def test_the_suite_names_what_it_cannot_use(text, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        models.measure_retrieval(WRITER, text, 400, **options)
+
+
+@pytest.mark.parametrize("token", [-100, 256])
+def test_an_unknown_token_is_an_error_and_no_missed_fact(token):
+    with pytest.raises(ValueError, match=f"the text has token {token}"):
+        is_found(WRITER, Trial(np.array([1, token, 2, 3]), 1), "dense")
+
+
 def test_the_oracle_takes_the_forced_blocks_and_those_of_greatest_mass():
     rng = np.random.default_rng(0)
     query, key = 3 * rng.normal(size=(2, 30, 4, 8)), rng.normal(size=(2, 30, 1, 8))
@@ -79,6 +98,33 @@ def test_every_planted_answer_stands_earlier_in_one_long_document():
     assert min(distances) > 0
     assert np.mean(np.array(distances) > 2000) > 0.3
     jax.tree.map(np.testing.assert_array_equal, planted, models.with_lookups(batch, WRITER, seed))
+
+
+@pytest.mark.parametrize("length", [1, 5, 400])
+def test_a_row_of_padding_alone_gets_no_weight(length):
+    tokens = np.resize(TEXT, (2, length))
+    batch = models.Batch(tokens, tokens, index_mask=np.resize([1, 0], (length, 2)).T)
+    planted = models.with_lookups(batch, WRITER, 0)
+    assert planted.index_mask[0].all()
+    assert not planted.index_mask[1].any()
+    assert not planted.mask[1].any()
+
+
+@pytest.mark.parametrize(
+    ("fields", "vocabulary", "message"),
+    [
+        ({"tokens": TEXT, "targets": TEXT}, 256, r"must be \[batch, tokens\]"),
+        ({"tokens": TEXT[None] / 2}, 256, "tokens must be integers"),
+        ({"mask": np.ones(3)}, 256, r"mask must be \[1, 4000\]"),
+        ({}, 60, "needs words"),
+        ({}, 100, "the model has 100"),
+    ],
+)
+def test_planting_names_what_it_cannot_use(fields, vocabulary, message):
+    batch = models.Batch(TEXT[None], TEXT[None])._replace(**fields)
+    writer = SimpleNamespace(tokenizer=BYTES, config=SimpleNamespace(vocabulary=vocabulary))
+    with pytest.raises((TypeError, ValueError), match=message):
+        models.with_lookups(batch, writer, 0)
 
 
 def test_the_warm_up_shares_no_phrase_with_the_suite():
