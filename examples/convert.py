@@ -60,18 +60,15 @@ def with_forced_blocks(model: models.Decoder, *, first: int) -> models.Decoder:
     return model
 
 
-def retrieval(
-    arguments: argparse.Namespace, model: models.Decoder, held_out: Sequence[models.Batch]
-) -> tuple[dict[str, int], str]:
-    """How many hidden facts each mode finds, and a sentence that says so."""
-    text, sizes = metrics.text_of(held_out), {"trials": arguments.trials, "seed": arguments.seed}
+def retrieval(run: loop.Run, model: models.Decoder, mode: str) -> dict[str, np.ndarray]:
+    """Which hidden facts the model finds in that mode. Empty if they cannot be hidden."""
+    arguments, text = run.arguments, metrics.text_of(run.held_out)
+    sizes = {"trials": arguments.trials, "seed": arguments.seed}
     try:
-        found = models.measure_retrieval(
-            model, text, arguments.length, modes=("dense", "sparse"), **sizes
-        )
+        return models.measure_retrieval(model, text, arguments.length, modes=[mode], **sizes)
     except ValueError as error:
-        return {}, f"Retrieval is not measured: {error}."
-    return {mode: int(each.sum()) for mode, each in found.items()}, metrics.kept(found)
+        print(f"Retrieval is not measured: {error}.")
+        return {}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -81,7 +78,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if holds_model and not (output / loop.FOLDER / "warm-up").exists():
         raise InputError(f"{str(output)!r} already holds a model; choose another --output")
     if arguments.lora_rank and not (arguments.fine_tune_steps or arguments.dense_steps):
-        raise InputError("--lora-rank needs --fine-tune-steps; the warm-up trains only the index")
+        raise InputError("--lora-rank needs --fine-tune-steps or --dense-steps")
 
     with command_line.devices(arguments) as parallel, loop.claim(output):
         options = command_line.layer_options(arguments)
@@ -121,6 +118,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             report("dense, extended", metrics.loss(model, held_out, "dense"))
         curves["warmup"] = fit("warm-up", "warmup", arguments.warmup_steps, done)
         report("trained index", metrics.loss_and_recall(model, held_out))
+        found = retrieval(run, model, "dense")  # before sparse steps change the dense model
         if steps := arguments.fine_tune_steps:
             done += arguments.warmup_steps
             curves["fine_tuning"] = fit("fine-tuning", "sparse", steps, done)
@@ -130,13 +128,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         selected, segment_ids = metrics.selection(model, held_out[0]), held_out[0].segment_ids[0]
         sparse = results.get("fine-tuned", results["trained index"])["perplexity"]
         dense = results.get("dense, extended", results["dense"])["perplexity"]
-        found, verdict = retrieval(arguments, model, held_out)
+        found = found and found | retrieval(run, model, "sparse")
+        counts = {mode: int(each.sum()) for mode, each in found.items()}
         if jax.process_index() == 0:
-            summary = {"held_out": results, "retrieval": found, "training": curves}
+            summary = {"held_out": results, "retrieval": counts, "training": curves}
             (output / "report.json").write_text(json.dumps(summary))
             plots.save_selection(output / "selection.png", selected, segment_ids, block_size)
         hosts.on_first(run.finish)
         print(f"Saved the model, report.json and selection.png in {output}")
+        verdict = metrics.kept(found) if found else ""
         print(f"Its perplexity is {sparse:.3f}, {sparse / dense - 1:+.2%} from dense's. {verdict}")
 
 

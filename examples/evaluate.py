@@ -63,6 +63,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     rows = []
     for length in lengths:
         batches = held_out.first_batches(arguments.held_out, 1, length)
+        if not any(batch.mask.any() for batch in batches):
+            raise InputError(f"no held-out conversation has an answer within {length} tokens")
         sizes = {"depths": arguments.depths, "trials": arguments.keys, "seed": arguments.seed}
         text = metrics.text_of(batches)
         try:

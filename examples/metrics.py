@@ -33,9 +33,9 @@ def text_of(batches: Sequence[Batch]) -> np.ndarray:
 
 def kept(found: Mapping[str, np.ndarray]) -> str:
     """Compares the sparse and dense results of `measure_retrieval`."""
-    dense, sparse = found["dense"].sum(), found["sparse"].sum()
-    share = f", and so keeps {sparse / dense:.0%}" if dense else ""
-    return f"Of {found['dense'].size} hidden facts it finds {sparse} to dense's {dense}{share}."
+    dense, sparse = found["dense"], found["sparse"]
+    share = f", and keeps {sparse[dense].mean():.1%} of dense's answers" if dense.any() else ""
+    return f"Of {dense.size} hidden facts it finds {sparse.sum()} to dense's {dense.sum()}{share}."
 
 
 def describe(metrics: Mapping[str, float]) -> str:

@@ -15,6 +15,7 @@ import context_parallel
 import convert
 import evaluate
 import generate
+import metrics
 import train
 from command_line import InputError
 from jax_msa import is_index_parameter, models
@@ -118,6 +119,47 @@ def test_conversion_resumes_and_saves_a_model_to_generate_and_evaluate(
     assert dense["found"] == sparse["found"] == oracle["found"] == [0, 0]
     assert dense["perplexity"] != sparse["perplexity"]
     assert (tmp_path / "passkeys.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_fact_that_dense_misses_makes_up_for_none_that_is_lost():
+    found = {"dense": np.array([1, 1, 0, 0], bool), "sparse": np.array([1, 0, 1, 1], bool)}
+    assert "finds 3 to dense's 2, and keeps 50.0% of" in metrics.kept(found)
+
+
+@pytest.mark.slow
+def test_lora_extends_across_a_stop_and_dense_is_measured_before_fine_tuning(
+    dense_folder, tmp_path, monkeypatch
+):
+    options = [*SMALL, f"--model={dense_folder}", "--length=128", f"--output={tmp_path}"]
+    options += ["--lora-rank=2", "--dense-steps=2", "--warmup-steps=2", "--fine-tune-steps=1"]
+    steps, measured = interrupt_step(monkeypatch, 3), []
+
+    def measure_retrieval(*_, modes, **__):
+        measured.append((*modes, len(steps)))
+        return {mode: np.ones(3, bool) for mode in modes}
+
+    monkeypatch.setattr(models, "measure_retrieval", measure_retrieval)
+    with pytest.raises(KeyboardInterrupt):
+        convert.main(options)
+    convert.main(options)
+    assert [keywords["mode"] for *_, keywords in steps] == [
+        *["dense"] * 2,
+        *["warmup"] * 2,
+        "sparse",
+    ]
+    assert measured == [("dense", 4), ("sparse", 5)]
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["retrieval"] == {"dense": 3, "sparse": 3}
+    assert models.from_pretrained(tmp_path).index_is_trained
+
+
+def test_evaluation_needs_an_answer_within_its_length(model, tmp_path):
+    models.save_pretrained(model, tmp_path / "model")
+    chat = [{"role": "user", "content": "why " * 200}, {"role": "assistant", "content": "yes"}]
+    (data := tmp_path / "chats.jsonl").write_text(f"{json.dumps({'messages': chat})}\n" * 3)
+    options = [f"--data={data}", "--lengths=400", f"--output={tmp_path / 'out'}"]
+    with pytest.raises(InputError, match="an answer within 400 tokens"):
+        evaluate.main([str(tmp_path / "model"), *options])
 
 
 @pytest.mark.slow
