@@ -21,8 +21,8 @@ Prompt = Sequence[int] | np.ndarray
 RUN = 32  # the most tokens that the device generates before the host looks at them
 
 # Each capacity of the cache is a pair of programs to compile. These count the tokens of all rows.
-LEAST_CACHE = 2**12
-CACHE_STEP = 2**15  # Capacities double up to here, and then grow by this or by a quarter at most.
+SMALL_CACHES = (2**10, 2**12, 2**14)
+CACHE_STEP = 2**15  # Larger caches grow by this, or by a quarter at most.
 
 PROMPT_CHUNKS = 16  # that fill a cache; the last one's padding is wasted work
 LARGEST_CHUNK = 2**14  # tokens of all rows, which bounds the activations
@@ -115,7 +115,8 @@ def cache_capacity(rows: int, tokens: int) -> int:
     """Room for `tokens` in each row, rounded up to one of a few sizes."""
     power, share = 1 << (tokens - 1).bit_length(), 1 << (rows - 1).bit_length()
     step = max(CACHE_STEP // share, power // 8, 1)
-    return min(max(power, LEAST_CACHE // share), -(-tokens // step) * step)
+    sizes = *(size // share for size in SMALL_CACHES), -(-tokens // step) * step
+    return next(size for size in sizes if size >= tokens)
 
 
 def chunk_size(rows: int, capacity: int) -> int:

@@ -18,7 +18,7 @@ PROMPTS = [list(range(20)), [7, 8]]
 @pytest.fixture(autouse=True)
 def _small_caches_and_runs(monkeypatch):
     """Two prompts then get a cache of 64 tokens, which chunks of 4 fill."""
-    monkeypatch.setattr(generation, "LEAST_CACHE", 128)
+    monkeypatch.setattr(generation, "SMALL_CACHES", [128])
     monkeypatch.setattr(generation, "RUN", 5)
 
 
@@ -76,7 +76,7 @@ def test_prompts_of_other_lengths_compile_nothing(model, caplog):
 
 def test_capacities_are_few_and_waste_little(monkeypatch):
     monkeypatch.undo()
-    assert {cache_capacity(1, n) for n in range(1, 2**15, 61)} == {2**12, 2**13, 2**14, 2**15}
+    assert {cache_capacity(1, n) for n in range(1, 2**15, 61)} == {2**10, 2**12, 2**14, 2**15}
     for rows in (1, 3, 500, 10**5):
         for tokens in (2, 100, 5000, 2**17 + 1, 2**20 + 1, 2**24):
             assert (
