@@ -13,7 +13,7 @@ from jax_msa.layers.options import IndexerOptions, LayerOptions
 from jax_msa.layers.results import LayerCall
 from tests.support import ROOT
 
-CONTRACTS = "checks manual_axes parallel primitives"
+CONTRACTS = "checks manual_axes parallel primitives quarantine"
 # For each part of the package, what else of it that part may import. The longest name that matches
 # a module decides.
 MAY_IMPORT = {
