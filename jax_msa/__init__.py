@@ -17,7 +17,7 @@ from jax_msa.recall import Recall, measure_recall
 if TYPE_CHECKING:
     from jax_msa.layers import Indexer, SparseAttention, StackedCache, is_index_parameter
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ContextParallel",
