@@ -1,6 +1,5 @@
 """A model's tokenizer and chat template, which transformers loads and runs."""
 
-import codecs
 import dataclasses
 import functools
 import json
@@ -16,6 +15,7 @@ from jax_msa.models.chat import ChatTemplate, Message, check_unicode
 from jax_msa.models.files import CheckpointError, Source
 
 _GENERIC_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
+_USUAL_TYPE = "llama"  # for a tokenizer that came without a model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +48,7 @@ class Tokenizer:
             for path in sorted(folder.glob(pattern)):
                 if path.suffix == ".json":
                     files.read_json(path)  # names a damaged file now, and not at its first use
-                name = path.relative_to(folder).as_posix()
-                contents[name] = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+                contents[path.relative_to(folder).as_posix()] = _read(path)
         config = files.read_json(path) if (path := folder / files.CONFIG).exists() else {}
         return cls(tuple(contents.items()), config.get("model_type"))
 
@@ -137,8 +136,12 @@ class Tokenizer:
     def save(self, folder: Source, model_type: str) -> None:
         """Write the files, so that they make this tokenizer beside a config of `model_type`."""
         self._write(Path(folder))
-        if self.model_type not in (None, model_type):
-            self._loaded.save_pretrained(folder)  # It names the class, which the type implied.
+        if (self.model_type or _USUAL_TYPE) != model_type and not self._is_complete():
+            # Beside that config, transformers may choose another class. So leave it no choice.
+            self._loaded.save_pretrained(folder)
+            path = Path(folder, "tokenizer_config.json")
+            settings = files.read_json(path) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+            path.write_text(json.dumps(settings, indent=2) + "\n")
 
     @functools.cached_property
     def _loaded(self) -> Any:
@@ -147,7 +150,7 @@ class Tokenizer:
         with tempfile.TemporaryDirectory() as folder:
             self._write(Path(folder))
             # Without a config, transformers takes a large vocabulary for a faulty Mistral's.
-            config = {"model_type": self.model_type or "llama"}
+            config = {"model_type": self.model_type or _USUAL_TYPE}
             Path(folder, files.CONFIG).write_text(json.dumps(config))
             try:
                 if self._is_complete():
@@ -193,3 +196,12 @@ class Tokenizer:
         for name, content in self.files:
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
+
+
+def _read(path: Path) -> bytes:
+    """The file's content. Text loses its byte order mark, which transformers does not expect."""
+    try:
+        content = path.read_bytes()
+        return content if path.suffix == ".model" else content.decode("utf-8-sig").encode()
+    except (OSError, UnicodeError) as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from error

@@ -125,6 +125,23 @@ def test_a_sentencepiece_model_alone_is_a_tokenizer(tmp_path):
     assert tokenizer.end_tokens == (expected.eos_id(),)
 
 
+def test_a_tokenizer_stays_itself_beside_another_familys_config(tmp_path):
+    """Qwen2's class would take each digit alone."""
+    merged = {"vocab": BYTES["model"]["vocab"] | {"12": 256}, "merges": ["1 2"]}
+    tokenizer = make(settings={"tokenizer_class": "GPT2Tokenizer"}, model=BYTES["model"] | merged)
+    tokenizer.save(tmp_path, "qwen2")
+    (tmp_path / "config.json").write_text('{"model_type": "qwen2"}')
+    for each in (tokenizer, models.Tokenizer.from_folder(tmp_path)):
+        assert each.encode("12").tolist() == [256]
+
+
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "chat_template.jinja"])
+def test_a_file_that_is_not_utf_8_is_named(name, tmp_path):
+    (write_checkpoint(tmp_path) / name).write_text("{}", "utf-16")
+    with pytest.raises(models.CheckpointError, match=f"{name}: 'utf-8' codec can't decode"):
+        models.Tokenizer.from_folder(tmp_path)
+
+
 def test_a_saved_truncation_or_padding_is_ignored():
     truncation = {"max_length": 4, "stride": 0, "strategy": "LongestFirst", "direction": "Right"}
     padding = {"strategy": {"Fixed": 20}, "direction": "Right", "pad_token": "a"}
