@@ -198,9 +198,9 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 class _SparseConfig:
     def __post_init__(self, **kwargs: Any) -> None:
-        # The dense model's files lack the index branch, and this list of files has it. transformers
-        # saves all weights together, and leaves `transformers_weights` out of the config.
-        if listing := kwargs.pop("sparse_weights", None):
+        # The dense model's files lack the index branch, and this list of files has it. It needs
+        # a key of its own, since transformers leaves `transformers_weights` out of a saved config.
+        if listing := kwargs.get("sparse_weights"):
             kwargs["transformers_weights"] = listing
         super().__post_init__(**kwargs)  # type: ignore[misc]
 
@@ -211,6 +211,7 @@ class _SparseModel:
 
     def __init__(self: Any, config: Any) -> None:
         super().__init__(config)  # type: ignore[call-arg]
+        vars(self.config).pop("sparse_weights", None)  # transformers saves all weights together.
         for layer in self.model.layers:
             layer.self_attn = SparseAttention(layer.self_attn, config)
         self.post_init()

@@ -156,6 +156,13 @@ def test_a_model_is_fine_tuned_with_our_gradients_and_comes_back(shipped, tmp_pa
     assert_close(logits(models.from_pretrained(tmp_path / "tuned"), TOKENS), tuned)
 
 
+def test_a_config_that_transformers_saves_alone_still_finds_the_index(shipped, tmp_path):
+    folder, model = shipped
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    transformers.AutoConfig.from_pretrained(copy, trust_remote_code=True).save_pretrained(copy)
+    assert_close(their_logits(reopened(copy, trust_remote_code=True)), logits(model, TOKENS))
+
+
 @pytest.mark.filterwarnings("ignore:vLLM needs")
 def test_qwen3_with_yarn_runs_sparse_as_minimax_m3(tmp_path):
     save_dense(tmp_path, "qwen3", head_dim=16, tie_word_embeddings=True)
