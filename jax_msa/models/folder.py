@@ -47,7 +47,8 @@ class Folder:
             except Exception as error:
                 if not self._shows_absence(error, name):
                     raise CheckpointError(
-                        f"cannot download {name} of {self.hub_name!r}: {error}"
+                        f"cannot download {name} of {self.hub_name!r}: {error}. To use only the "
+                        "files that are in the cache, set HF_HUB_OFFLINE=1."
                     ) from error
         return (self.path / name).exists()
 
