@@ -1,6 +1,5 @@
 """Open the folders of version 0.1's `convert.py`: `model.json`, and Orbax's `parameters`."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +12,19 @@ from jax_msa.models.decoder import Decoder
 from jax_msa.models.files import CONFIG, CheckpointError, read_json
 from jax_msa.models.sharding import mesh_axes, parameter_spec
 
+NAMES = ("model.json", "parameters")
+
 
 def matches(folder: Path) -> bool:
     return (folder / "model.json").exists() and not (folder / CONFIG).exists()
 
 
-def remove(folder: Path) -> None:
-    (folder / "model.json").unlink()
-    shutil.rmtree(folder / "parameters")
+def is_whole(folder: Path) -> bool:
+    """Whether the files with these names are a model, and not a user's own."""
+    try:
+        return matches(folder) and bool(config(folder)) and (folder / "parameters").is_dir()
+    except CheckpointError:
+        return False
 
 
 def config(folder: Path) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import itertools
 import json
-import shutil
 from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
@@ -17,12 +16,13 @@ import numpy as np
 import safetensors.numpy
 from jax.typing import DTypeLike
 
-from jax_msa.models import files, minimax, orbax_folder
+from jax_msa.models import files, minimax
 from jax_msa.models.config import MODEL_TYPES, SECTION, saved_section
 from jax_msa.models.decoder import Decoder
 from jax_msa.models.files import Tensor, Tensors
 from jax_msa.models.lora import merge_lora
 from jax_msa.models.names import is_index_tensor, stored_parameters
+from jax_msa.models.replacing import replacing_model
 
 SHARD_BYTES = 4 * 2**30
 
@@ -32,25 +32,6 @@ Arrays = Iterator[tuple[str, np.ndarray]]
 # folder do not look into its subfolders.
 _INDEX_BRANCH = files.INDEX_BRANCH.removesuffix(".safetensors")
 _VLLM, _TRANSFORMERS = "model-vllm", "transformers/model"
-
-# What a folder may hold of an earlier model, whichever program saved it.
-_MODEL_FILES = (
-    files.CONFIG,
-    files.GENERATION_CONFIG,
-    files.MODELING,
-    files.INDEX_BRANCH_OF_0_2,
-    files.SHARD_INDEX,
-    files.SPARSE_INDEX,
-    *(
-        stem + suffix
-        for stem in ("model", "consolidated", _INDEX_BRANCH, _VLLM, _TRANSFORMERS)
-        for suffix in (".safetensors", "-*-of-*.safetensors")
-    ),
-    "pytorch_model*.bin",
-    "pytorch_model.bin.index.json",
-    "adapter_config.json",
-    "adapter_model.*",
-)
 
 
 def save_pretrained(
@@ -74,7 +55,7 @@ def save_pretrained(
 
     Raises:
         ValueError: If a weight is not finite in `dtype`, or the model does not fit `model_type`.
-        OSError: If the files cannot be written.
+        OSError: If the files cannot be written, or would overwrite one that is no model's.
     """
     dtype = jnp.dtype(model.blocks.attention.param_dtype if dtype is None else dtype)
     if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
@@ -183,10 +164,7 @@ def _read(tensors: Tensors) -> Arrays:
 
 
 def _write(folder: Path, model: Decoder, config: dict[str, Any], arrays: dict[str, Arrays]) -> None:
-    staging = folder / ".saving"
-    shutil.rmtree(staging, ignore_errors=True)  # left by a process that was killed
-    staging.mkdir(parents=True)
-    try:
+    with replacing_model(folder) as staging:
         shards = {stem: _write_shards(staging, stem, each) for stem, each in arrays.items()}
         usual = shards["model"] | shards.get(_VLLM, {})
         if len(set(usual.values())) > 1:
@@ -201,10 +179,6 @@ def _write(folder: Path, model: Decoder, config: dict[str, Any], arrays: dict[st
         if model.config.generation is not None:
             _write_json(staging / files.GENERATION_CONFIG, json.loads(model.config.generation))
         _write_json(staging / files.CONFIG, dict(sorted(config.items())))
-    except BaseException:
-        shutil.rmtree(staging)
-        raise
-    _replace(folder, staging, model.tokenizer is not None)
 
 
 def _write_shards(folder: Path, stem: str, arrays: Arrays) -> dict[str, str]:
@@ -251,23 +225,3 @@ def _write_index(path: Path, weight_map: dict[str, str]) -> None:
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
-
-
-def _replace(folder: Path, staging: Path, has_tokenizer: bool) -> None:
-    """The config goes first and comes last, so a mixture of two models never opens."""
-    outdated = list(_MODEL_FILES)
-    is_orbax = orbax_folder.matches(folder) and (folder / "parameters").is_dir()
-    if has_tokenizer or is_orbax or (folder / files.CONFIG).exists():
-        outdated += [*files.TOKENIZER_FILES, files.TEMPLATES]
-    if is_orbax:
-        orbax_folder.remove(folder)
-    for pattern in outdated:
-        for path in list(folder.glob(pattern)):
-            path.unlink()
-            if path.parent != folder and not any(path.parent.iterdir()):
-                path.parent.rmdir()
-    new = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
-    for name in sorted(new, key=lambda name: name == Path(files.CONFIG)):
-        (folder / name).parent.mkdir(exist_ok=True)
-        (staging / name).replace(folder / name)
-    shutil.rmtree(staging)
