@@ -156,7 +156,8 @@ def _with_rope(config: dict[str, Any], options: Mapping[str, Any]) -> dict[str, 
     overruling = "rope_parameters", ORIGINAL_LENGTH
     config = {name: value for name, value in config.items() if name not in overruling} | rope
 
-    scaling = read_config(config)["rope_scaling"]  # checked, and with its defaults
+    checked = read_config(config)  # with its defaults, and any base that the scaling names
+    scaling, config["rope_theta"] = checked["rope_scaling"], checked["rope_theta"]
     config["rope_scaling"] = dict(scaling) if scaling else None
     if scaling and (original := scaling.get(ORIGINAL_LENGTH)):
         longest = max(config.get("max_position_embeddings", 0), int(original * scaling["factor"]))

@@ -1,8 +1,10 @@
 """Loading and saving whole models."""
 
+import itertools
 import json
 import shutil
 import types
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -31,6 +33,10 @@ M3 = "minimax_m3_vl_text"
 def rewrite(folder, change):
     path = folder / "model.safetensors"
     safetensors.numpy.save_file(change(safetensors.numpy.load_file(path)), path)
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 def saved_config(folder):
@@ -103,6 +109,45 @@ def test_saving_over_a_folder_keeps_nothing_of_the_old_model(model, tmp_path):
     models.save_pretrained(bare, tmp_path)
     names = {path.name for path in tmp_path.iterdir()}
     assert names == {"config.json", "model.safetensors", "notes.txt", "mine"}
+
+
+@pytest.mark.parametrize("has_model", [False, True])
+def test_a_users_own_files_survive_a_save(has_model, model, tmp_path):
+    if has_model:
+        models.save_pretrained(model, tmp_path)
+    mine = ["pytorch_model_best.bin", "adapter_model.py", "model-best-of-run.safetensors"]
+    mine += ["model.json", "parameters/rates.txt", "transformers/model.safetensors"]
+    for path in (tmp_path / name for name in mine):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("{}")
+    models.save_pretrained(model, tmp_path)
+    assert [name for name in mine if not (tmp_path / name).exists()] == []
+
+
+@pytest.mark.filterwarnings("ignore:vLLM needs")
+@pytest.mark.parametrize("name", ["config.json", "transformers/model.safetensors"])
+def test_a_file_that_is_no_models_is_not_overwritten(name, tmp_path):
+    model = models.from_config(LLAMA | {"model_type": "qwen3", "head_dim": 8}, **SELECTION)
+    (write_checkpoint(tmp_path) / "transformers").mkdir()
+    (tmp_path / name).write_text('{"rate": 1}')
+    before = contents(tmp_path)
+    with pytest.raises(FileExistsError, match=name):
+        models.save_pretrained(model, tmp_path, model_type=M3)
+    assert contents(tmp_path) == before
+
+
+def test_old_shards_of_any_name_go_but_nothing_outside_the_folder(model, tmp_path):
+    models.save_pretrained(model, original := tmp_path / "original")
+    before = contents(original)
+    (linked := tmp_path / "linked").mkdir()
+    for path in original.iterdir():
+        (linked / path.name).symlink_to(path)
+    (linked / "part_1.safetensors").touch()
+    shards = {"a": "part_1.safetensors", "b": "../original/model.safetensors"}
+    (linked / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    models.save_pretrained(model, linked, dtype="bfloat16")
+    assert contents(original) == before
+    assert {path.name for path in linked.iterdir()} == {path.name for path in original.iterdir()}
 
 
 def test_the_generation_config_belongs_to_the_model(tmp_path):
@@ -203,11 +248,35 @@ def test_a_failed_save_leaves_the_folder_as_it_was(model, tmp_path, monkeypatch)
     def full_disk(*_):
         raise OSError("No space left on device")
 
-    before = {path: path.read_bytes() for path in write_checkpoint(tmp_path).iterdir()}
+    before = contents(write_checkpoint(tmp_path))
     monkeypatch.setattr(saving, "_write_json", full_disk)
     with pytest.raises(OSError, match="No space"):
         models.save_pretrained(model, tmp_path)
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("moves", [1, 6, 12])
+def test_a_save_that_is_interrupted_among_its_last_moves_is_undone(
+    moves, model, tmp_path, monkeypatch
+):
+    count = itertools.count()
+
+    def rename(source, target):
+        if source.name.isdigit() or next(count) != moves:  # A shard is first named by its number.
+            return source.replace(target)
+        raise KeyboardInterrupt
+
+    before = contents(write_checkpoint(tmp_path))
+    monkeypatch.setattr(Path, "rename", rename)
+    with pytest.raises(KeyboardInterrupt):
+        models.save_pretrained(model, tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_base_inside_a_given_rope_scaling_counts(dense_folder):
+    scaling = {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}
+    model = models.from_pretrained(dense_folder, index_branch=False, rope_scaling=scaling)
+    assert model.blocks.attention.rope_theta == model.config.to_dict()["rope_theta"] == 500
 
 
 def test_a_rope_scaling_is_saved_where_transformers_reads_it(tmp_path):
@@ -265,6 +334,9 @@ def test_a_folder_of_version_0_1_opens_whole(dense_folder, tmp_path):
         assert model.tokenizer.encode("ab").tolist() == [97, 98]
     dense = arrays(models.from_pretrained(tmp_path, index_branch=False))
     assert dense["blocks"]["attention"].keys() == {"query", "key", "value", "out"}
+
+    models.save_pretrained(opened, replaced := shutil.copytree(tmp_path, tmp_path / "replaced"))
+    assert not any((replaced / name).exists() for name in ("model.json", "parameters"))
 
     shutil.rmtree(tmp_path / "parameters")
     with pytest.raises(models.CheckpointError, match=r"cannot read .*parameters"):
