@@ -79,10 +79,13 @@ def generate(
             "sampling needs temperature >= 0, top_k >= 1 and 0 < top_p <= 1, but got "
             f"{temperature}, {top_k} and {top_p}"
         )
+    top_k = None if top_k is None else check_size("top_k", top_k)
     max_new_tokens = check_size("max_new_tokens", max_new_tokens)
     vocabulary = model.config.vocabulary
     tokens, lengths = _padded(prompts, max_new_tokens, vocabulary)
-    ends = list(_end_tokens(model) if end_tokens is None else end_tokens)
+    ends = np.array(list(_end_tokens(model) if end_tokens is None else end_tokens))
+    if ends.size and ends.dtype.kind not in "iu":
+        raise TypeError(f"end_tokens must be token ids, but got {ends.tolist()}")
     is_end = np.isin(np.arange(vocabulary), ends)
     graph, state = nnx.split(model)
     settings = _Settings(graph, Sampling(temperature, top_k, top_p), answering_mode(model, mode))

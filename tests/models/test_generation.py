@@ -147,6 +147,8 @@ def test_tokens_are_drawn_with_their_probabilities(sampling, expected):
         (["text"], {}, "token ids"),
         ([[1]], {"temperature": float("nan")}, "temperature"),
         ([[1]], {"top_p": 0}, "top_p"),
+        ([[1]], {"top_k": 2.5}, "top_k must be an int"),
+        ([[1]], {"end_tokens": ["</s>"]}, "end_tokens must be token ids"),
         ([[1]], {"max_new_tokens": 2**24}, "its answer must be at most 16777216"),
     ],
 )
