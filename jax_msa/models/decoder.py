@@ -204,7 +204,8 @@ class Decoder(nnx.Module):
                 loss = self._read_out(parts).weighted_loss(x, batch.targets, batch.mask)
             return [each[None, None] for each in (loss, *sums)]
 
-        layout = TokenLayout.choose(*batch.tokens.shape, keywords["context_parallel"])
+        rows, length = batch.tokens.shape
+        layout = TokenLayout.choose(rows, length, keywords["context_parallel"])
         arrays = [jax.tree.map(layout.split, batch)]
         by_device = on_each_device(run, self, layout, arrays, layout.spec, layout.spec)
         return tuple(each.sum() for each in by_device)
@@ -282,7 +283,7 @@ class Decoder(nnx.Module):
         """
 
         def run(mode: str, parts: Parts, tokens: jax.Array, lengths: jax.Array, cache: Any) -> Any:
-            x = self._embed(parts, tokens, unknown=jnp.nan)
+            x = self._embed(parts, tokens, for_decoding=True)
             x, cache = through_layers(parts, self.blocks.attention, x, lengths, cache, mode)
             at = jnp.clip(lengths.astype(jnp.int32), 1, tokens.shape[1]) - 1
             last = jnp.take_along_axis(x, at[:, None, None], axis=1)
@@ -357,11 +358,13 @@ class Decoder(nnx.Module):
         samples = [SampledLoss(each.loss.sum(axis=0), each.sampled[0]) for each in samples]
         return x, index_loss.sum(axis=0), *samples
 
-    def _embed(self, parts: Parts, tokens: jax.Array, unknown: float = 0) -> jax.Array:
-        """A token outside the vocabulary gets `unknown`. NaN would reach every gradient."""
-        # `Embed` would cast before the look-up, and so sum a token's gradients in 16 bits.
+    def _embed(self, parts: Parts, tokens: jax.Array, for_decoding: bool = False) -> jax.Array:
+        """An unknown token gets NaN only in decoding. Elsewhere that would reach every gradient."""
         embedding = parts.get("embedding")
-        x = jnp.take(embedding.embedding[...], tokens, axis=0, mode="clip").astype(embedding.dtype)
+        table, unknown = embedding.embedding[...], jnp.nan if for_decoding else 0
+        if not for_decoding:  # A token's gradients are summed in the dtype of the look-up.
+            table = table.astype(jnp.promote_types(table.dtype, jnp.float32))
+        x = jnp.take(table, tokens, axis=0, mode="clip").astype(embedding.dtype)
         return jnp.where(is_known(tokens, self.config.vocabulary)[..., None], x, unknown)
 
     def _read_out(self, parts: Parts) -> ReadOut:

@@ -32,6 +32,8 @@ def make_optimizer(
         raise ValueError(
             f"rate and weight_decay must be finite and at least 0, not {rate} and {weight_decay}"
         )
+    if not steps >= 1:
+        raise ValueError(f"steps must be at least 1, but got {steps}")
     rise = max(steps // 10, 1)
     final = 0 if index_only else rate / 10
     schedule = optax.warmup_cosine_decay_schedule(rate / 10, rate, rise, steps + 1, final)

@@ -34,7 +34,8 @@ def train_step(
     """Update the model and the optimiser in place.
 
     Args:
-        mode: By default the layers' own, whether or not the index is trained.
+        mode: By default the layers' own, whether or not the index is trained. `"dense"` has no
+            index loss, and leaves the index branches as they are.
         microbatches: Accumulate the gradients over this many equal parts of the batch's rows. The
             step is the same, and holds only one part's activations.
 
@@ -47,15 +48,18 @@ def train_step(
         step changes nothing and the losses are NaN.
     """
     frozen = optimizer.wrt is is_index_parameter
+    mode = model.blocks.attention.mode if mode is None else mode
+    if frozen and mode == "dense":
+        raise ValueError('mode="dense" has no index loss to train on; pass mode="warmup"')
     batch, is_valid = _normalized(batch, model.config.vocabulary, frozen)
-    graph, trained, others = nnx.split(model, optimizer.wrt, ...)
+    graph, trained, *others = nnx.split(model, optimizer.wrt, ...)
 
     def objective(trained: Any, part: Batch) -> tuple[jax.Array, Any]:
-        loss, index_loss, *sampled = nnx.merge(graph, trained, others).summed_losses(
+        loss, index_loss, *sampled = nnx.merge(graph, trained, *others).summed_losses(
             part,
             remat,
             frozen,
-            mode=model.blocks.attention.mode if mode is None else mode,
+            mode=mode,
             context_parallel=context_parallel,
             loss_samples=loss_samples,
         )
@@ -70,7 +74,10 @@ def train_step(
         losses["loss"] = loss
     for array in jax.tree.leaves((losses, gradients)):
         is_valid &= jnp.isfinite(array).all()
+    index = nnx.to_pure_dict(nnx.state(model, is_index_parameter))
     _update_if(is_valid, model, optimizer, gradients)
+    if mode == "dense":  # After weight decay alone, an untrained index would count as trained.
+        nnx.update(model, index)
     return {
         name: constrain(jnp.where(is_valid, each, jnp.nan), jax.P())
         for name, each in losses.items()

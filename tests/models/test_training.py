@@ -168,6 +168,19 @@ def test_an_untrained_index_never_selects_unasked(dense_folder):
     assert_close(logits(model, tokens, None), logits(model, tokens, "sparse"))
 
 
+def test_dense_steps_leave_the_index_untrained(model):
+    (model := copy(model)).mark_index_untrained()
+    before = arrays(model)
+    optimizer = nnx.Optimizer(model, optax.add_decayed_weights(-0.1), wrt=nnx.Param)
+    models.train_step(model, optimizer, BATCH, mode="dense")
+    assert "query" in changed(model, before)
+    assert changed(model, before).isdisjoint(INDEX_PARTS)
+    assert not model.index_is_trained
+    optimizer = nnx.Optimizer(model, DESCENT, wrt=is_index_parameter)
+    with pytest.raises(ValueError, match="no index loss"):
+        models.train_step(model, optimizer, BATCH, mode="dense")
+
+
 @pytest.mark.slow
 def test_lora_trains_the_adapters_and_the_index_and_merges(model):
     tuned = copy(model)
@@ -212,14 +225,15 @@ def test_a_frequent_token_s_gradient_is_summed_in_float32():
     """A bfloat16 sum stops growing after a few hundred equal terms."""
     config = LLAMA | {"num_hidden_layers": 1, "tie_word_embeddings": False}
     tokens = np.zeros((1, 1024), np.int32)
-
-    def gradient(dtype):
-        model = models.from_config(config, dtype=dtype, index_branch=False, implementation="xla")
-        grad = jax.jit(jax.grad(lambda model: model(tokens, mode="dense")[0][..., 0].mean()))
-        return grad(model).embedding.embedding[...]
-
-    found, expected = gradient("bfloat16"), gradient("float32")
-    assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
+    grad = jax.jit(jax.grad(lambda model: model(tokens, mode="dense")[0][..., 0].mean()))
+    exact, narrow = (
+        models.from_config(config, dtype=dtype, index_branch=False, implementation="xla")
+        for dtype in ("float32", "bfloat16")
+    )
+    expected = grad(exact).embedding.embedding[...]
+    for model in narrow, jax.tree.map(lambda array: array.astype(jnp.bfloat16), narrow):
+        found = grad(model).embedding.embedding[...]
+        assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
 
 
 def test_a_step_computes_the_index_loss_s_value_only_at_its_samples(model):
