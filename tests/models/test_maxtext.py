@@ -160,7 +160,7 @@ def test_the_saved_model_has_the_logits_that_maxtext_computes(tmp_path, config, 
 def test_a_dense_model_is_warmed_up_under_tensor_parallelism(tmp_path):
     dense = write_model(tmp_path / "dense", {"model_type": "llama"}, index_branch=False)
     warm, again = tmp_path / "warm", tmp_path / "again"
-    warm_up = f"--model={dense}", *SELECTION, "--index_head_dim=32", "ici_tensor_parallelism=2"
+    warm_up = f"--model={dense}", *SELECTION, "--index_head_dim=24", "ici_tensor_parallelism=2"
     with pytest.raises(AssertionError, match="is dense; warm it up first"):
         train(tmp_path / "run", *warm_up, SPARSE)
     first, last = train(tmp_path / "run", *warm_up, f"--save={warm}")
@@ -168,7 +168,7 @@ def test_a_dense_model_is_warmed_up_under_tensor_parallelism(tmp_path):
     others = nnx.Not(is_index_parameter)
     assert_same(parameters(warm, others), parameters(dense, others))
     layer = models.from_pretrained(warm).blocks.attention
-    assert (layer.top_k_blocks, layer.index_head_dim) == (3, 32)
+    assert (layer.top_k_blocks, layer.index_head_dim) == (3, 24)
 
     train(tmp_path / "run", *warm_up, f"--save={again}", "--save_only", "steps=100")
     assert_same(parameters(again), parameters(warm))
@@ -236,5 +236,9 @@ def test_maxtexts_own_checkpoint_gets_the_starting_index_with_its_rope(tmp_path)
         "llama3": ["rope_type=llama3.1"],
         "yarn": [*YARN, "rope_attention_scaling=true"],
     }.items():
-        first, _ = train(tmp_path / name, *model, *rope, after(tmp_path / "dense"), "steps=1")
+        warm_up = "--index_head_dim=16", after(tmp_path / "dense"), "steps=1"
+        first, _ = train(tmp_path / name, *model, *rope, *warm_up)
         assert abs(first["learning/indexer_loss"]) < 1e-6, name
+    # The default index is wider, and a checkpoint keeps its own.
+    assert train(tmp_path / "yarn", *model, *rope, "steps=2")[1]["step"] == 1
+    train(tmp_path / "sparse", *model, *rope, SPARSE, after(tmp_path / "yarn", 1), "steps=1")

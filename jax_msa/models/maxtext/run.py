@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+from etils import epath
 from flax import nnx
 from flax.traverse_util import flatten_dict
 from maxtext.common import checkpointing
@@ -67,7 +68,8 @@ class Run:
         if save:
             _check_saving(config, save)
 
-        self._options = settings.layer_options(config) | options
+        stored = {} if model else _stored_index_sizes(config)
+        self._options = settings.layer_options(config) | stored | options
         layer = self._model.blocks.attention if self._model else layer_options(**self._options)
         changes["msa"] = settings.layer_of(layer, config, own_rope=bool(model))
         # With this the trainer adds and logs the index loss. Its validation allows it only for MLA.
@@ -101,9 +103,9 @@ class Run:
             models.save_pretrained(self._trained_model(), self._save)
 
     def _latest_step(self) -> int:
-        if not (steps := ocp.utils.checkpoint_steps(self.config.checkpoint_dir)):
+        if (step := _latest_step(self.config)) is None:
             raise ValueError(f"{self.config.checkpoint_dir} holds no checkpoint")
-        return max(steps)
+        return step
 
     def _start_from_model(self, load: Load, *arguments: Any, **keywords: Any) -> tuple[Any, Any]:
         model, self._model = self._model, _abstract(self._model)  # Training needs its memory.
@@ -186,6 +188,31 @@ def _load(name: str, argv: Sequence[str], options: Mapping[str, Any]) -> models.
         options = {**options, "rope_scaling": scaling}
     with jax.set_mesh(maxtext_utils.get_mesh_from_config(config)):
         return models.from_pretrained(name, param_dtype=config.weight_dtype, **options)
+
+
+def _stored_index_sizes(config: settings.Config) -> dict[str, int]:
+    """Those of the checkpoint that the run resumes or starts from, if it has an index branch."""
+    path = config.load_parameters_path or config.load_full_state_path
+    if config.enable_checkpointing and (step := _latest_step(config)) is not None:
+        path = f"{config.checkpoint_dir.rstrip('/')}/{step}"
+    elif not path or config.source_checkpoint_layout != "orbax":
+        return {}
+    root = epath.Path(checkpointing._normalize_checkpoint_root(path))
+    name = "items" if (root / "items").exists() else None
+    arrays = flatten_dict(checkpointing.ocp.metadata(root, checkpointable_name=name).metadata)
+    widths = {
+        keys[-2]: array.shape[-1]
+        for keys, array in arrays.items()
+        if keys[0] == "params" and keys[-1] == "kernel" and INDEXER in keys
+    }
+    if not widths:
+        return {}
+    size = widths["index_query"] // config.num_kv_heads
+    return {"index_head_dim": size, "num_index_key_heads": widths["index_key"] // size}
+
+
+def _latest_step(config: settings.Config) -> int | None:
+    return max(ocp.utils.checkpoint_steps(config.checkpoint_dir), default=None)
 
 
 def _check_saving(config: settings.Config, folder: str) -> None:

@@ -9,6 +9,7 @@ import jax
 
 from jax_msa.layers.options import IndexerOptions, LayerOptions, selection
 from jax_msa.layers.rotary import rotate
+from jax_msa.models.conversion import index_head_size
 from jax_msa.models.decoder import Decoder
 
 Config = Any  # MaxText's `HyperParameters`
@@ -115,6 +116,7 @@ def layer_options(config: Config) -> dict[str, Any]:
         "num_heads": config.num_query_heads,
         "num_kv_heads": config.num_kv_heads,
         "head_dim": config.head_dim,
+        "index_head_dim": index_head_size(config.head_dim),
         "qk_norm": config.use_qk_norm and block != "llama2",
         "use_bias": config.attention_bias and block == "qwen2",
         "use_out_bias": False,
