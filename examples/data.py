@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import numpy as np
 from tqdm import tqdm
 
 import hosts
@@ -15,7 +14,7 @@ import sources
 from command_line import InputError, tokenizer_of
 from jax_msa import models
 from jax_msa.models import records
-from jax_msa.models.packing import Corpus, Piece
+from jax_msa.models.packing import Corpus
 
 CACHE = ".tokens"  # in --output, unless --token-cache names another folder
 HELD_OUT_FRACTION = 0.1
@@ -50,13 +49,15 @@ def _tokenise(cache: Path, arguments: argparse.Namespace, model: models.Decoder)
     with filelock.FileLock(cache / f"{name}.lock"):  # Another run may share the cache.
         if not (cache / name).exists():
             progress = tqdm([data] if on_hub else paths, desc="tokenising", unit="file", delay=2)
-            parts = (part for source in progress for part in _read(source, arguments, model))
-            pieces = (_checked(piece, known) for piece in records.encode(tokenizer, parts))
-            Corpus.write(cache / name, pieces)
+            check = records.Checker(known)
+            parts = (part for source in progress for part in _read(source, arguments, model, check))
+            Corpus.write(cache / name, map(check, records.encode(tokenizer, parts)))
     return name
 
 
-def _read(source: Path | str, arguments: argparse.Namespace, model: Any) -> Iterator[records.Part]:
+def _read(
+    source: Path | str, arguments: argparse.Namespace, model: models.Decoder, check: records.Checker
+) -> Iterator[records.Part]:
     """The documents of a file, or of a data set on the hub."""
     place, encoding = "", arguments.encoding
 
@@ -77,15 +78,8 @@ def _read(source: Path | str, arguments: argparse.Namespace, model: Any) -> Iter
             parts = sources.tokens(source)
         else:
             parts = records.text_parts(tokenizer_of(model), sources.text(source, encoding))
-        yield from (_checked(part, model.config.vocabulary) for part in parts)
+        yield from map(check, parts)
     except Exception as error:  # Each format and compression has errors of its own.
         hint = "; if it is text, name its --encoding" if isinstance(error, UnicodeError) else ""
         hint = "; choose one with --text-field" if type(error) is LookupError else hint
         raise InputError(f"cannot read {str(source)!r}{place}: {error}{hint}") from error
-
-
-def _checked(part: Any, known: int) -> Any:
-    tokens = part.tokens if isinstance(part, Piece) else np.zeros(0)
-    if (unknown := tokens[(tokens < 0) | (tokens >= known)]).size:
-        raise ValueError(f"it gives token {unknown[0]}, and the model has {known}")
-    return part

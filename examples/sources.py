@@ -42,7 +42,7 @@ def find(data: Path | None, results: Collection[Path]) -> list[Path]:
         files = [file for file in library if file.suffix == ".py" and file.stat().st_size]
     elif data.is_dir():
         files = list(_walk(data, {each.resolve() for each in results} - {data.resolve()}))
-        words = {file: set(re.split("[^a-z]", str(file.relative_to(data)))) for file in files}
+        words = {f: set(re.split("[^a-z]", str(f.relative_to(data)).lower())) for f in files}
         shards = [file for file in files if format_of(file) in (*LINES, *TABLES, ".txt", ".npy")]
         left_out = {file for file in files if re.fullmatch(_CARD, file.name.lower())}
         if any("train" in words[file] for file in shards):

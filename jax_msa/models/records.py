@@ -1,7 +1,7 @@
 """Tokenise the records of a data set: texts, conversations, and prompts with completions."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,28 @@ FIELDS = ("messages", "completion", "text", "input_ids")  # a record's first of 
 BATCH = 2**20  # characters and tokens that are held, so that texts are tokenised in parallel
 
 Part = Piece | str  # of a document. `encode` tokenises the texts among them.
+_Part = TypeVar("_Part", bound=Part)
+
+
+class Checker:
+    """Refuses a part that cannot join the corpus, while the caller still knows its place."""
+
+    def __init__(self, vocabulary: int) -> None:
+        self._vocabulary, self._kinds = vocabulary, set[bool]()
+
+    def __call__(self, part: _Part) -> _Part:
+        if isinstance(part, Piece):
+            tokens = part.tokens
+            if (unknown := tokens[(tokens < 0) | (tokens >= self._vocabulary)]).size:
+                raise ValueError(
+                    f"it gives token {unknown[0]}, and the model has {self._vocabulary}"
+                )
+            self._kinds.add(is_plain := part.is_answer is None)
+            if len(self._kinds) > 1:
+                kinds = "plain text", "a conversation"
+                this, earlier = kinds if is_plain else kinds[::-1]
+                raise ValueError(f"it is {this}, and cannot be mixed with {earlier} read before it")
+        return part
 
 
 def record_parts(
@@ -37,11 +59,14 @@ def record_parts(
         raise LookupError(f"it has the fields {list(record)}, and no {wanted}")
     # A table gives every row every column, so a null stands for a field that the record lacks.
     field = next((name for name in present if record[name] is not None), present[0])
-    value, prompt = record[field], record.get("prompt") if field == "completion" else None
+    value, has_prompt = record[field], field == "completion" and "prompt" in record
+    prompt = ("" if record["prompt"] is None else record["prompt"]) if has_prompt else None
     if value in (None, "", []):
         return
-    is_text = isinstance(value, str) and field != "messages"
+    is_text = isinstance(value, str) and field not in ("messages", "input_ids")  # as CSV has them
     if _is_list_of(int, value):
+        if prompt:
+            raise ValueError("a prompt's and a completion's token ids need input_ids and labels")
         yield _token_ids(np.array(value), record)
     elif not is_text and not _is_list_of(Mapping, value):
         raise ValueError(f"its {field!r} is no text, messages or token ids: {value!r:.80}")

@@ -149,6 +149,7 @@ CHAT = json.dumps({"messages": [{"role": "user", "content": "Hello"}]}).encode()
         ("a.jsonl", json_lines([["one"]]), "record 1: .* no text, messages or token ids"),
         ("a.jsonl", b'{"text": "\\ud800"}', "record 1: .* not valid UTF-8"),
         ("a.jsonl", CHAT, "record 1: the model has no chat template"),
+        ("a.jsonl", json_lines(TEXTS) + b'\n{"prompt": "a", "completion": "b"}', "3: .* be mixed"),
         ("a.json", ARRAY[:-9], ""),
         ("a.parquet", parquet(TEXTS, "body"), r"\['body'\].*--text-field"),
         ("a.parquet", parquet(TEXTS)[:-9], "Parquet"),
@@ -169,9 +170,9 @@ def test_a_file_that_cannot_be_read_stops_the_run(name, content, cause, load, tm
 def test_a_data_set_gives_neither_its_card_nor_its_test_split(load, tmp_path, capsys):
     (tmp_path / "README.md").write_text("# A card\n" * 30)
     (tmp_path / "train-0.jsonl.zst").write_bytes(zstd(json_lines(TEXTS)))
-    (tmp_path / "test-0.jsonl").write_bytes(json_lines(["unseen"]))
+    (tmp_path / "Test-0.jsonl").write_bytes(json_lines(["unseen"]))
     assert load(tmp_path) == TEXTS
-    assert "['README.md', 'test-0.jsonl']" in capsys.readouterr().err
+    assert "['README.md', 'Test-0.jsonl']" in capsys.readouterr().err
 
 
 def test_a_folder_that_datasets_saved_is_read(load, tmp_path):

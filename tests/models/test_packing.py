@@ -58,6 +58,7 @@ def test_a_text_has_one_begin_and_one_end_token_whatever_it_spells(tokenizer):
         ({"prompt": [USER, ASSISTANT, USER], "completion": [ASSISTANT]}, "u:us$a:as$" * 2, "as$"),
         ({"prompt": [USER], "completion": "yes", "messages": None}, "u:us$a:yes$", "yes$"),
         ({"prompt": "1+1=", "completion": "2"}, "^1+1=2$", "2$"),
+        ({"prompt": None, "completion": "2"}, "^2$", "2$"),  # an empty cell
         (
             {"input_ids": [*b"ab0"], "labels": [-100, 98, 48], "attention_mask": [1, 1, 0]},
             "ab",
@@ -70,9 +71,17 @@ def test_only_answers_are_marked(record, text, answers, tokenizer):
     assert (spelt(tokens), spelt(tokens[is_answer])) == (text, answers)
 
 
-def test_shifted_labels_are_refused():
-    with pytest.raises(ValueError, match="unshifted"):
-        pieces(None, {"input_ids": [1, 2, 3], "labels": [2, 3, -100]})
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "unshifted"),
+        ({"input_ids": "[1, 2, 3]"}, "no text, messages or token ids"),
+        ({"prompt": [1, 2], "completion": [3]}, "need input_ids and labels"),
+    ],
+)
+def test_token_ids_that_would_be_misread_are_refused(record, cause, tokenizer):
+    with pytest.raises(ValueError, match=cause):
+        pieces(tokenizer, record)
 
 
 def counting_corpus(folder, sizes, *, conversations=False, begin_tokens=()):
