@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jax
+import numpy as np
 
 import hosts
 from jax_msa import ContextParallel, models, save_context, save_selection
@@ -153,7 +154,9 @@ def devices(arguments: argparse.Namespace) -> Iterator[ContextParallel | None]:
         yield None
         return
     parallel = ContextParallel("sequence", arguments.strategy, arguments.layout)
-    with jax.set_mesh(jax.make_mesh(shape, ("data", "sequence"), devices=jax.devices()[:needed])):
+    grid = np.array(jax.devices()[:needed]).reshape(shape)  # `make_mesh` refuses several nodes.
+    kinds = (jax.sharding.AxisType.Explicit,) * 2
+    with jax.set_mesh(jax.sharding.Mesh(grid, ("data", "sequence"), kinds)):
         yield parallel if shape[1] > 1 else None
 
 

@@ -80,12 +80,15 @@ def on_two_hosts(tmp_path):
         # A proxy would be handed the processes' calls to each other.
         shared = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
         shared |= {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_NUM_CPU_DEVICES": "1"}
+        shared |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONUNBUFFERED": "1"}
         # Processes with different NCCL_HOSTIDs may share one GPU.
         nccl = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "JAX_LOCAL_DEVICE_IDS": "0"}
         shared |= nccl if gpu else {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
         logs, processes = [tmp_path / f"{rank}.log" for rank in range(2)], []
         with contextlib.ExitStack() as stack:
             for rank, log in enumerate(logs):
+                # pytest shows it after a timeout too, and `late_loads` searches it.
+                stack.callback(lambda log=log: print(log.read_text(), file=sys.stderr))
                 flags, variables = launch(launcher, rank, port)
                 variables |= {"FAULT": faults[rank], "NCCL_HOSTID": f"host{rank}"}
                 command = [
