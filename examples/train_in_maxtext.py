@@ -17,7 +17,7 @@ from maxtext.layers.attention_mla import indexer_losses
 from maxtext.models import llama2, qwen2, qwen3
 
 import jax_msa
-from jax_msa.models.maxtext.run import Run
+from jax_msa.models.maxtext.run import Trainer
 
 MODEL = flags.DEFINE_string("model", None, "a hub name or folder to start from, dense or converted")
 SAVE = flags.DEFINE_string("save", None, "a folder for the trained model; needs --model")
@@ -86,13 +86,13 @@ def main(argv: Sequence[str]) -> None:
     llama2.Attention = qwen2.Attention = qwen3.Attention = IndexedAttention
     options = {flag.name: flag.value for flag in OPTIONS if flag.present}
     try:
-        run = Run(argv, MODEL.value, SAVE.value, **options)
+        trainer = Trainer(argv, MODEL.value, SAVE.value, **options)
     except ValueError as error:
         raise app.UsageError(str(error)) from error
     if SAVE_ONLY.value:
-        run.save()
+        trainer.save()
     else:
-        run.train()
+        trainer.train()
 
 
 if __name__ == "__main__":

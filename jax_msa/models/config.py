@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 
+from jax_msa.checks import check_size
 from jax_msa.layers.configs import read_config
 from jax_msa.layers.options import layer_options
 from jax_msa.layers.rope_scaling import ORIGINAL_LENGTH
@@ -82,9 +83,11 @@ class Config:
             if (found := config.get(name, default)) not in supported:
                 raise CheckpointError(f"config's {name} must be in {supported}, but is {found!r}")
         sizes = ("num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size")
-        for name in sizes:
-            if not isinstance(size := config.get(name), int) or size < 1:
-                raise CheckpointError(f"config's {name} must be a positive int, but is {size!r}")
+        try:
+            for name in sizes:
+                check_size(f"config's {name}", config.get(name))
+        except (TypeError, ValueError) as error:
+            raise CheckpointError(str(error)) from error
         if config.get("quantization_config"):
             raise CheckpointError("config has a quantization_config; dequantise the model first")
         saved = config.get(SECTION, {})

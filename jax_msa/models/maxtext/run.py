@@ -29,7 +29,7 @@ MAXTEXT_VERSION = "0.2.7"  # A run replaces parts of MaxText, so it needs this r
 Load = Callable[..., tuple[Any, Any]]  # gives a resumed run's state, or else starting parameters
 
 
-class Run:
+class Trainer:
     """MaxText's trainer, for attention layers that have an `Indexer` as their `indexer`.
 
     Those layers find their `settings.Layer` in MaxText's config, as `config.msa`.
