@@ -13,7 +13,7 @@ from tests.support.configurations import BY_NAME, CONFIGURATIONS, GROUP4, GROUP1
 
 pytestmark = pytest.mark.kernel_variant
 
-NOT_DECODED = ("loss", *judge.GRADIENTS)
+NOT_DECODED = ("loss", "d_sinks", *judge.GRADIENTS)
 FP8 = jnp.float8_e4m3fn
 FP8_ROUNDING = 2.0**-10  # Hopper's tensor cores keep about 14 bits of a sum of FP8 products.
 

@@ -55,6 +55,7 @@ def test_generation_follows_the_full_pass_on_the_kernels(mode, monkeypatch):
         config, dtype="bfloat16", block_size=64, top_k_blocks=8, implementation="cuda"
     )
     prompt = np.random.default_rng(0).integers(256, size=900)
+    logits.trace(model, np.zeros((1, 940), np.int32), mode)  # --compile-kernels ends in generate.
     (generated,) = models.generate(model, [prompt], 40, mode=mode)
     full = np.asarray(logits(model, np.int32([[*prompt, *generated]]), mode))[0, 899:-1]
     # Rounding may decide between two tokens or blocks that are nearly tied.
