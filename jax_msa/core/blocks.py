@@ -142,6 +142,5 @@ def ascending(blocks: jax.Array) -> jax.Array:
     if len(places) > LONGEST_COMPARED_ROW:
         return jnp.sort(unsigned).astype(jnp.int32)
     rank = jnp.sum(unsigned[..., None, :] < unsigned[..., None], axis=-1, dtype=jnp.int32)
-    # A scan over layers would keep the constant of a `where` in memory, as large as this table.
-    placed = (rank[..., None, :] == places[:, None]).astype(jnp.int32) * (blocks[..., None, :] + 1)
-    return placed.max(axis=-1, initial=0) - 1
+    placed = jnp.where(rank[..., None, :] == places[:, None], blocks[..., None, :], -1)
+    return placed.max(axis=-1, initial=-1)

@@ -32,12 +32,10 @@ def rotate(
     else:  # An index head of another width takes an even sample of them.
         sample = np.arange(pairs) * len(given_frequencies) // pairs
         radians, gain = np.asarray(given_frequencies)[sample], 1.0
-    angles = _angles(positions, radians, x.dtype)[:, :, None, None]
-    cos, sin = gain * jnp.cos(angles), np.array([[-gain], [gain]], x.dtype) * jnp.sin(angles)
-    # Swapped, and not split and joined: XLA's GPU kernel for a concatenation is not vectorised.
-    halves = x[..., :channels].reshape(*x.shape[:3], 2, pairs)
-    turned = (halves * cos + jnp.flip(halves, axis=3) * sin).reshape(*x.shape[:3], channels)
-    return turned if channels == x.shape[3] else jnp.concatenate([turned, x[..., channels:]], 3)
+    angles = _angles(positions, radians, x.dtype)[:, :, None]
+    cos, sin = gain * jnp.cos(angles), gain * jnp.sin(angles)
+    first, second, rest = jnp.split(x, (pairs, channels), axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
 def frequencies(channels: int, theta: float) -> np.ndarray:
