@@ -113,11 +113,12 @@ class HarnessModel(TemplateLM):
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         """Each request's answer, without its first stop string and what follows that."""
-        groups: dict[str, list[Any]] = {}
-        for request in requests:
-            groups.setdefault(repr(request.args[1]), []).append(request)
+        groups: dict[str, list[int]] = {}  # by place, since a repeated request is one object
+        for place, request in enumerate(requests):
+            groups.setdefault(repr(request.args[1]), []).append(place)
         answers = {}
-        for group in groups.values():
+        for places in groups.values():
+            group = [requests[place] for place in places]
             until, count, sampling = _generation_settings(group[0].args[1])
             room = check_size("max_length less max_gen_toks", self.max_length - count)
             prompts = [_last(room, self.tok_encode(request.args[0])) for request in group]
@@ -133,9 +134,9 @@ class HarnessModel(TemplateLM):
                 )
                 for n, row in zip(numbers, rows, strict=True):
                     text = self.tokenizer.decode(row, skip_special_tokens=True)
-                    answers[id(group[n])] = answer = postprocess_generated_text(text, until, None)
+                    answers[places[n]] = answer = postprocess_generated_text(text, until, None)
                     self.cache_hook.add_partial("generate_until", group[n].args, answer)
-        return [answers[id(request)] for request in requests]
+        return [answers[place] for place in range(len(requests))]
 
     def _loglikelihood_tokens(
         self, requests: list[Any], disable_tqdm: bool = False

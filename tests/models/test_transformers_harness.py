@@ -87,6 +87,15 @@ def test_a_converted_model_is_scored_sparse(model):
         harness.HarnessModel(model, batch_size="auto")
 
 
+def test_each_repeat_of_a_sampled_request_gets_its_own_answer(model):
+    settings = {"until": [], "max_gen_toks": 8, "do_sample": True, "temperature": 5.0}
+    request = lm_eval.api.instance.Instance("generate_until", {}, ("One ", settings), 0)
+    np.random.seed(0)
+    # For a task's `repeats`, the harness passes one object several times.
+    answers = harness.HarnessModel(model, max_length=48).generate_until([request] * 3)
+    assert len(set(answers)) == 3
+
+
 @pytest.mark.long
 def test_the_command(folder, tmp_path):
     (tmp_path / "choose.yaml").write_text(json.dumps(task(folder, "choose")))
