@@ -60,6 +60,11 @@ def divisor(total_weight: jax.Array) -> jax.Array:
     return jnp.where(total_weight == 0, 1, total_weight)
 
 
+def check_mask_shape(name: str, found: tuple[int, ...], shape: tuple[int, ...]) -> None:
+    if found not in (shape, (1, *shape[1:]), shape[1:]):
+        raise ValueError(f"{name} must be {list(shape)}, or one row for all, but got {list(found)}")
+
+
 def is_known(tokens: jax.Array, vocabulary: int) -> jax.Array:
     tokens = tokens.astype(jnp.int32)
     return (tokens >= 0) & (tokens < vocabulary)
@@ -86,8 +91,5 @@ def _weights(name: str, mask: Any, shape: tuple[int, ...]) -> jax.Array:
     if mask is None:
         return jnp.ones(shape, jnp.float32)
     weights = jnp.asarray(mask, jnp.float32)
-    if weights.shape not in (shape, (1, *shape[1:]), shape[1:]):
-        raise ValueError(
-            f"{name} must be {list(shape)}, or one row for all, but got {list(weights.shape)}"
-        )
+    check_mask_shape(name, weights.shape, shape)
     return jnp.broadcast_to(reshard(weights, jax.P()), shape)

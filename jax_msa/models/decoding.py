@@ -16,7 +16,8 @@ from jax_msa.layers.cache import most_layers
 from jax_msa.layers.options import LayerOptions
 from jax_msa.models.sharding import Parts
 
-MOST_VECTORS = 2  # Each reads the weights again, so more of them are better off as a matrix.
+# Up to this many new tokens, over all rows, take `_vector_product`. Each reads the weights again.
+MOST_VECTORS = 2
 VECTOR_PARTS = 8  # With many more, the sum of the parts would need a GPU kernel of its own.
 
 

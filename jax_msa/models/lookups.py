@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_msa.models.batch import Batch
+from jax_msa.models.batch import Batch, check_mask_shape
 from jax_msa.models.decoder import Decoder
 from jax_msa.models.tokenizer import Tokenizer
 
@@ -38,7 +38,8 @@ _SHARES = (0.03, 0.4)  # of the tokens that facts take
 _SPOTS = (4, 256)  # places where they stand
 _FILLER_ROWS = 0.35  # In these the text is one passage over and over, so all its blocks tie.
 
-# The weight of a token in the index loss, by the part of a fact that follows it. Text weighs 1.
+# A token's weight in the index loss, by the part of a fact that follows it. Text weighs 1.
+# An answer has its weight in the language loss too.
 _QUESTION_WEIGHT, _ANSWER_WEIGHT = 2.0, 4.0
 
 
@@ -88,10 +89,7 @@ def with_lookups(batch: Batch, model: Decoder, seed: int | Sequence[int]) -> Bat
 def _spread(name: str, mask: ArrayLike | None, shape: tuple[int, ...]) -> np.ndarray:
     """A mask for every row. `Batch`'s own weights would wait for the device's current step."""
     weights = np.ones(shape) if mask is None else np.asarray(mask)
-    if weights.shape not in (shape, (1, shape[1]), shape[1:]):
-        raise ValueError(
-            f"{name} must be {list(shape)}, or one row for all, but got {list(weights.shape)}"
-        )
+    check_mask_shape(name, weights.shape, shape)
     return np.broadcast_to(weights, shape)
 
 

@@ -12,9 +12,8 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jax_msa.manual_axes import Axes, as_axes
 from jax_msa.parallel import ContextParallel, unzigzag, zigzag
-
-Axes = tuple[Any, ...]
 
 
 def mesh_axes() -> Axes:
@@ -72,7 +71,7 @@ class TokenLayout:
         """The sequence goes over `context_parallel`'s axes, and the batch over those that fit."""
         if not (axes := mesh_axes()):
             return cls()
-        sequence_axes = _as_axes(context_parallel.axis_name) if context_parallel else ()
+        sequence_axes = as_axes(context_parallel.axis_name) if context_parallel else ()
         if not set(sequence_axes) <= set(axes):
             raise ValueError(f"context_parallel names {sequence_axes}, but the mesh has {axes}")
         is_zigzag = context_parallel is not None and context_parallel.layout == "zigzag"
@@ -105,7 +104,7 @@ class TokenLayout:
     def gather(self, shard: jax.Array, spec: jax.P) -> jax.Array:
         """A whole parameter, inside `shard_map`. Its gradient is a reduce-scatter."""
         for position, entry in enumerate(spec):
-            for axis in reversed(_as_axes(entry)):
+            for axis in reversed(as_axes(entry)):
                 to = "varying" if axis in self.batch_axes + self.sequence_axes else "invarying"
                 shard = jax.lax.all_gather(shard, axis, axis=position, tiled=True, to=to)
         return shard
@@ -159,9 +158,5 @@ def on_each_device(
     return run(jax.tree.map(reshard, state, specs), arguments)
 
 
-def _as_axes(entry: Any) -> Axes:
-    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
-
-
 def _only(axes: Axes, spec: jax.P) -> jax.P:
-    return jax.P(*(tuple(axis for axis in _as_axes(each) if axis in axes) or None for each in spec))
+    return jax.P(*(tuple(axis for axis in as_axes(each) if axis in axes) or None for each in spec))
