@@ -24,7 +24,7 @@ from jax_msa import models
 from jax_msa.models.lora import has_lora
 
 # The GPU's sizes are among those that the kernels serve.
-CPU = {"length": 512, "block_size": 8, "dtype": "float32", "warmup_steps": 80, "trials": 1}
+CPU = {"length": 512, "block_size": 8, "dtype": "float32", "warmup_steps": 45, "trials": 1}
 GPU = {"length": 8192, "block_size": 128, "dtype": "bfloat16", "warmup_steps": 1000, "trials": 8}
 
 
@@ -38,7 +38,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--fine-tune-steps", type=at_least(0), default=0, help="sparse steps for the whole model")
     add("--fine-tune-rate", type=positive, default=2e-5, help="of dense and sparse steps")
     add("--held-out", type=at_least(1), default=16, help="sequences to measure perplexity on")
-    add("--trials", type=at_least(1), help="of retrieval, for each of 6 tasks and 5 depths")
+    add("--trials", type=at_least(1), help="of retrieval, for each task and depth")
     add("--output", type=Path, default=Path("runs/converted"), help="the folder to save in")
     parser.set_defaults(top_k_blocks=16, **(GPU if jax.default_backend() == "gpu" else CPU))
     if is_format_2(parser.parse_args(argv).output):
@@ -63,7 +63,8 @@ def with_forced_blocks(model: models.Decoder, *, first: int) -> models.Decoder:
 def retrieval(run: loop.Run, model: models.Decoder, mode: str) -> dict[str, np.ndarray]:
     """Which hidden facts the model finds in that mode. Empty if they cannot be hidden."""
     arguments, text = run.arguments, metrics.text_of(run.held_out)
-    sizes = {"trials": arguments.trials, "seed": arguments.seed}
+    depths = 5 if jax.default_backend() == "gpu" else 3
+    sizes = {"depths": depths, "trials": arguments.trials, "seed": arguments.seed}
     try:
         return models.measure_retrieval(model, text, arguments.length, modes=[mode], **sizes)
     except ValueError as error:
