@@ -67,7 +67,7 @@ def _read(
             if row is not None:
                 place = f", record {number}"
                 yield from records.record_parts(model.tokenizer, row, arguments.text_field)
-                place = ""  # Readers look ahead, so their errors give their own places.
+                place = f", after record {number}"  # Readers look ahead, so it may be well after.
 
     try:
         if isinstance(source, str):

@@ -77,9 +77,10 @@ def text(path: Path, encoding: str) -> Iterator[str]:
 
 def records(path: Path, encoding: str) -> Iterator[Any]:
     """Each line or row. A blank line gives `None`, so that the numbers are those in an editor."""
-    # `datasets` cannot name a bad line, and guesses at a ragged table where it should refuse it.
+    # `datasets` cannot name a bad line, guesses at a ragged table, and retypes JSON's values.
     with io.TextIOWrapper(_open(path), encoding, newline="") as file:
-        if (suffix := format_of(path)) in (".csv", ".tsv"):
+        first = next(filter(str.strip, file), "") if (suffix := format_of(path)) == ".json" else ""
+        if suffix in (".csv", ".tsv"):
             csv.field_size_limit(2**31 - 1)
             rows = csv.reader(file, delimiter="," if suffix == ".csv" else "\t", strict=True)
             filled = (row for row in rows if "".join(row).strip())
@@ -88,18 +89,19 @@ def records(path: Path, encoding: str) -> Iterator[Any]:
                 if len(row) != len(header):
                     raise ValueError(f"line {rows.line_num} has other columns than {header}")
                 yield {name: cell or None for name, cell in zip(header, row, strict=True)}
-            return
-        first = file.readline() if suffix in (*LINES, ".json") else ""
-        if suffix in LINES or re.fullmatch(r"\{.*\}", first.strip()):
-            for number, line in enumerate(itertools.chain([first], file), start=1):
+        elif suffix in (".parquet", ".arrow"):
+            with tempfile.TemporaryDirectory() as folder:
+                yield from stream(suffix[1:], data_files=_unpack(path, folder), cache_dir=folder)
+        elif re.fullmatch(r"(\{.*\})?", first.strip()):
+            for number, line in enumerate(itertools.chain([first] if first else [], file), start=1):
                 try:
                     yield json.loads(line) if line.strip() else None
                 except json.JSONDecodeError as error:
                     raise ValueError(f"line {number} is not JSON: {error.msg}") from error
-            return
-    with tempfile.TemporaryDirectory() as folder:
-        options = {"encoding": encoding} if suffix == ".json" else {}
-        yield from stream(suffix[1:], data_files=_unpack(path, folder), cache_dir=folder, **options)
+        else:
+            whole = json.loads(first + file.read())
+            for record in whole if isinstance(whole, list) else [whole]:
+                yield {"text": record} if isinstance(record, str) else record
 
 
 def stream(*names: str, **options: Any) -> Iterator[Any]:

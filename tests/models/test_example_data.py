@@ -92,6 +92,7 @@ FILES = {
     "a.jsonl": (json_lines([TEXTS[0], None, "", TEXTS[1]]), TEXTS),
     "windows.JSON": (BOM + json_lines(TEXTS).replace(b"\n", b"\r\n\r\n"), TEXTS),
     "array.json": (BOM + ARRAY, TEXTS),
+    "strings.json": (b"\n" + json.dumps(TEXTS).encode(), TEXTS),
     "a.csv": (BOM + delimited([*TEXTS, "", "null", "007"]) + b",\r\n", [*TEXTS, "null", "007"]),
     "a.tsv": (delimited(TEXTS, "\t").replace(b"text", b" text ") + b"  \n", TEXTS),
     "[a]*.parquet": (parquet([TEXTS[0], None, TEXTS[1]]), TEXTS),
@@ -119,6 +120,17 @@ def test_options_name_the_encoding_and_the_field(load, tmp_path):
     assert load(path, "--encoding=utf-16", "--text-field=body") == TEXTS
 
 
+def test_a_json_array_gives_its_records_as_they_are_written(tmp_path):
+    call = {"role": "assistant", "tool_calls": [{"arguments": {"x": 0.1234567890123}}]}
+    rows = [
+        {"messages": [{"role": "user", "content": "é"}, call], "tools": [{"takes": {name: {}}}]}
+        | {"completion": "2020-01-01"}
+        for name in "xy"
+    ]
+    (path := tmp_path / "a.json").write_text(json.dumps(rows, ensure_ascii=False), "cp1252")
+    assert list(sources.records(path, "cp1252")) == rows
+
+
 def test_a_hub_name_streams_its_training_split(load, monkeypatch):
     def load_dataset(*names, split, streaming):
         assert (names, split, streaming) == (("owner/name", "subset"), "train", True)
@@ -142,7 +154,7 @@ CHAT = json.dumps({"messages": [{"role": "user", "content": "Hello"}]}).encode()
         ("part-0", json_lines(TEXTS, "body"), r"JSON lines, so its name must end in \.jsonl"),
         ("a.bin", bytes(range(200)), r"raw tokens saved as \.npy$"),
         ("a.csv", b"text\nOne, and two\n", "line 2 has other columns"),
-        ("a.csv", b'text\n"Never closed\n', "unexpected end of data"),
+        ("a.csv", b'text\nOne\n"Never closed\n', "after record 1: unexpected end of data"),
         ("a.csv", b"id;text\n1;One\n", r"\['id;text'\].*--text-field"),
         ("a.jsonl", json_lines(TEXTS)[:-5], "line 2 is not JSON"),
         ("a.jsonl", json_lines(TEXTS) + b'\n\n{"id": 3}', r"record 4: .*\['id'\].*--text-field"),
@@ -150,7 +162,8 @@ CHAT = json.dumps({"messages": [{"role": "user", "content": "Hello"}]}).encode()
         ("a.jsonl", b'{"text": "\\ud800"}', "record 1: .* not valid UTF-8"),
         ("a.jsonl", CHAT, "record 1: the model has no chat template"),
         ("a.jsonl", json_lines(TEXTS) + b'\n{"prompt": "a", "completion": "b"}', "3: .* be mixed"),
-        ("a.json", ARRAY[:-9], ""),
+        ("a.json", ARRAY[:-9], "line 6"),
+        ("a.json", b'[{"text": "One"}, {"id": 2}]', r"record 2: .*\['id'\]"),
         ("a.parquet", parquet(TEXTS, "body"), r"\['body'\].*--text-field"),
         ("a.parquet", parquet(TEXTS)[:-9], "Parquet"),
         ("a.parquet", parquet([[1], [256]], "input_ids"), "record 2: it gives token 256"),
