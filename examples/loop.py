@@ -80,9 +80,9 @@ class Run:
         settings[source] = resuming.digest(model) if arguments.model else model.config.text
         first, earlier, started = hosts.on_first(lambda: (settings, *self._recorded(settings)))
         self._logs = arguments.output / "tensorboard" / started
-        # Version 0.2 recorded the model's name and config, in place of its content.
-        if "model" in earlier and not earlier["model"].startswith(f"{arguments.model}{{"):
-            earlier[source] = earlier["model"]
+        was = earlier.get("model") or earlier.get("config")  # Version 0.2 recorded name and config.
+        if was and not was.startswith(f"{arguments.model or vars(arguments).get('config')}{{"):
+            earlier[source] = was
         for name, value in settings.items():
             option = f"another --{name.replace('_', '-')}"
             if first.get(name) != value:

@@ -135,9 +135,10 @@ def test_a_checkpoint_of_version_0_2_opens(index_only, command, converted, tmp_p
     with ocp.CheckpointManager(folder / "fit") as manager:
         manager.save(1, args=ocp.args.Composite(**items))
     settings = {"steps": "4", "data": "0" * 64, "text_field": "text"}
-    (folder / "settings.json").write_text(json.dumps(settings | {"model": "other{}"}))
-    with pytest.raises(InputError, match="another --model"):
-        loop.Run(train.parse_arguments(command), model, None, rows=1)
+    for source in ("model", "config"):
+        (folder / "settings.json").write_text(json.dumps(settings | {source: "other{}"}))
+        with pytest.raises(InputError, match="another --model"):
+            loop.Run(train.parse_arguments(command), model, None, rows=1)
     (folder / "settings.json").write_text(json.dumps(settings | {"model": f"{converted}{{}}"}))
 
     steps = interrupt_step(monkeypatch, 0)
