@@ -68,7 +68,7 @@ def parse_arguments(argv: Sequence[str] | None, **defaults: object) -> argparse.
 
 def make_model(arguments: argparse.Namespace) -> models.Decoder:
     options = command_line.layer_options(arguments) | {"seed": arguments.seed}
-    if arguments.model:
+    if arguments.model is not None:
         if not models.is_converted(arguments.model):
             raise InputError(f"{arguments.model!r} has no trained index; run convert.py on it")
         model = models.from_pretrained(arguments.model, **options)

@@ -93,6 +93,11 @@ def test_a_second_run_is_kept_out_and_a_later_one_keeps_the_first_s_results(
         assert (tmp_path / folder / "curves.png").exists()
 
 
+def test_an_empty_model_name_starts_no_new_model(command):
+    with pytest.raises(models.CheckpointError, match="is no folder"):
+        train.main([*command, "--model="])
+
+
 @pytest.mark.parametrize("limit", [2_000, 14_000], ids=["tokenising", "checkpoint"])
 def test_a_full_disk_gives_a_message(limit, command, monkeypatch, caplog):
     monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
