@@ -82,6 +82,8 @@ def record_parts(
         tokens, is_answer = tokenizer.encode_conversation(
             earlier + later, prompt_messages=len(earlier), **tools
         )
+        if "assistant" not in (roles := [message["role"] for message in later]):
+            raise ValueError(f"it has no answer: its roles are {roles!r:.80}, and none 'assistant'")
         yield Piece(tokens, True, is_answer)
 
 

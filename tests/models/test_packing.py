@@ -77,9 +77,11 @@ def test_only_answers_are_marked(record, text, answers, tokenizer):
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "unshifted"),
         ({"input_ids": "[1, 2, 3]"}, "no text, messages or token ids"),
         ({"prompt": [1, 2], "completion": [3]}, "need input_ids and labels"),
+        ({"messages": [USER, ASSISTANT | {"role": "gpt"}]}, r"no answer.*\['user', 'gpt'\]"),
+        ({"prompt": [USER, ASSISTANT], "completion": [USER]}, "no answer"),
     ],
 )
-def test_token_ids_that_would_be_misread_are_refused(record, cause, tokenizer):
+def test_records_that_would_be_misread_are_refused(record, cause, tokenizer):
     with pytest.raises(ValueError, match=cause):
         pieces(tokenizer, record)
 
