@@ -21,7 +21,7 @@ TINY = {
     "runs/converted": [*SMALL[1:], "--model=dense", "--length=64", "--warmup-steps=2"],
     "runs/long": ["--length=64", "--steps=2", "--held-out=1"],
     "runs/chat": ["--length=64", "--held-out=1", "--learning-rate=1e-2"],
-    "evaluate": ["--lengths=200", "--depths=1", "--keys=1", "--held-out=1"],
+    "evaluate": ["--lengths=400", "--depths=1", "--keys=1", "--held-out=1"],
     "generate": ["--tokens=2"],
 }
 
