@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jax_msa.models.chat import check_unicode
+from jax_msa.models.batch import IGNORED
 from jax_msa.models.packing import Piece
 from jax_msa.models.tokenizer import Tokenizer
 
@@ -136,7 +137,7 @@ def _token_ids(tokens: np.ndarray, record: Mapping[str, Any]) -> Piece:
         if isinstance(given, list) and len(given) != len(tokens):
             raise ValueError(f"it has {len(tokens)} tokens, but {len(given)} in {name!r}")
     kept = np.array(real, bool) if isinstance(real, list) else slice(None)
-    is_answer = np.array(labels)[kept] != -100 if isinstance(labels, list) else None
+    is_answer = np.array(labels)[kept] != IGNORED if isinstance(labels, list) else None
     if is_answer is not None and (np.array(labels)[kept] != tokens[kept])[is_answer].any():
         raise ValueError("its 'labels' must be its tokens, unshifted, or else -100")
     return Piece(tokens[kept], True, is_answer)
