@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jax_msa.models.chat import check_unicode
 from jax_msa.models.batch import IGNORED
+from jax_msa.models.chat import check_unicode
 from jax_msa.models.packing import Piece
 from jax_msa.models.tokenizer import Tokenizer
 
