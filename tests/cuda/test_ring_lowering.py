@@ -33,7 +33,7 @@ def array(*shape, dtype=jnp.float32):
 
 @pytest.mark.parametrize("primitive", ["attend", "index_lse", "loss_terms", "gradients"])
 def test_a_visit_leaves_xla_no_pass_over_the_queries(primitive):
-    """Outside the kernels, a visit makes nothing as large as one number for each token."""
+    """Outside the kernels, all that a visit makes for each token is dQ's scale in each branch."""
     tokens, keys, configuration = 2**20, 128, BY_NAME["shared_index"]
     shapes = configuration.shapes(1, tokens, keys)
     query, key, value, *index = (jax.ShapeDtypeStruct(each, jnp.bfloat16) for each in shapes)
@@ -52,13 +52,16 @@ def test_a_visit_leaves_xla_no_pass_over_the_queries(primitive):
     state = jax.eval_shape(accumulator.start, operands, integers(tokens, 2, 4), visibility, route)
     jaxpr = jax.make_jaxpr(accumulator.visit)(operands, visibility, *state, integers()).jaxpr
     jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    large = {
-        equation.primitive.name
+    large = sorted(
+        (equation.primitive.name, each.aval.size)
         for equation in equations(jaxpr)
-        if any(each.aval.size >= tokens for each in equation.outvars)
-    }
-    assert "ffi_call" in large
-    assert large <= {"ffi_call", "reshape", "while", "scan"}
+        for each in equation.outvars
+        if each.aval.size >= tokens
+    )
+    assert "ffi_call" in dict(large)
+    passes = [each for each in large if each[0] not in ("ffi_call", "reshape", "while", "scan")]
+    scales = [("broadcast_in_dim", tokens)] * 2 + [("div", tokens)] * 2  # constants, in bfloat16
+    assert passes == (scales if primitive == "gradients" else [])
 
 
 @pytest.mark.slow
