@@ -23,6 +23,11 @@ class DeviceKernel:
         return MmaSync(self.dtype, fenced=self.low_register)
 
     @property
+    def recomputes(self) -> bool:
+        """Whether registers are too scarce to keep an index over a loop that does not read it."""
+        return self.low_register and self.instruction == "mma_sync"
+
+    @property
     def threads(self) -> int:
         raise NotImplementedError
 

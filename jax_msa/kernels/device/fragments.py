@@ -122,12 +122,15 @@ def store_row(row: Global, words: Sequence[Int32], only_if: ptx.Boolean) -> None
     store_partial(row, [word for quad in quads for word in quad], only_if)
 
 
-def widen(left: Sequence[Value], right: Sequence[Value]) -> tuple[list[Value], Int32]:
+def widen(
+    left: Sequence[Value], right: Sequence[Value], fresh: bool = False
+) -> tuple[list[Value], Int32]:
     """Swaps a thread's two columns in each of two runs of eight for four neighbouring columns.
 
     That allows stores twice as wide. Returns them, and the first one's column among the sixteen.
+    With `fresh` it reads the lane anew, so that no register holds it from one call to the next.
     """
-    pairs = [ptx.transpose_pair(a, b, 1) for a, b in zip(left, right, strict=True)]
+    pairs = [ptx.transpose_pair(a, b, 1, fresh) for a, b in zip(left, right, strict=True)]
     own, other = zip(*pairs, strict=True)
     lane = ptx.fresh_lane()
     return [*own, *other], 8 * (lane & 1) + 2 * (lane & 2)

@@ -204,8 +204,10 @@ def across_quad(operation: Callable[[Float32, Float32], Float32], value: Float32
     return value
 
 
-def transpose_pair(first: Numeric, second: Numeric, distance: int) -> tuple[Numeric, Numeric]:
+def transpose_pair(
+    first: Numeric, second: Numeric, distance: int, fresh: bool = False
+) -> tuple[Numeric, Numeric]:
     """Transposes 2 x 2 values: the lower lane gets both `first`s and the upper both `second`s."""
-    upper = (lane() & distance) != 0
+    upper = ((fresh_lane() if fresh else lane()) & distance) != 0
     received = exchange(where(upper, first, second), distance)
     return where(upper, received, first), where(upper, second, received)

@@ -78,7 +78,9 @@ class Backward(GradientKernel):
             d_keys, d_values = portion.zeros(), portion.zeros()
             factors = None
             if dscore_scales:
-                factors = portion.per_key(dscore_scales.row(span.batch, key_sums.length), window)
+                # ptxas takes a shuffled copy for a new value, so `flush` finds its keys anew.
+                first = ptx.broadcast(window) if self.recomputes else window
+                factors = portion.per_key(dscore_scales.row(span.batch, key_sums.length), first)
             for step in steps:
                 queries, d_outs = step.rows
                 weights, d_scores = self._score_gradients(step, portion.band, scale, factors)

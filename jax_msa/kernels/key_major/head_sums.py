@@ -53,7 +53,8 @@ class HeadSums:
         transposed = [Int32(cute.arch.movmatrix_trans(word)) for word in words]
         for index in range(0, len(words), 2):
             edge = 4 * index + (ptx.lane() >> 2)
-            keys, column = fragments.widen([transposed[index]], [transposed[index + 1]])
+            left, right = [transposed[index]], [transposed[index + 1]]
+            keys, column = fragments.widen(left, right, kernel.recomputes)
             row = teacher.row(step.cursor + edge, kernel.block_size)
             row += ROWS * band + 16 * ptx.warp() + column
             row.store(keys, (edge < step.edges) & only_if)
