@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_msa.layers.cache import sharded_as
 from jax_msa.models.sharding import reshard
@@ -63,6 +64,12 @@ def divisor(total_weight: jax.Array) -> jax.Array:
 def check_mask_shape(name: str, found: tuple[int, ...], shape: tuple[int, ...]) -> None:
     if found not in (shape, (1, *shape[1:]), shape[1:]):
         raise ValueError(f"{name} must be {list(shape)}, or one row for all, but got {list(found)}")
+
+
+def check_known(source: str, tokens: np.ndarray, vocabulary: int) -> None:
+    """Refuses a token outside the vocabulary. `source` begins the message, as "the text has"."""
+    if (unknown := tokens[(tokens < 0) | (tokens >= vocabulary)]).size:
+        raise ValueError(f"{source} token {unknown[0]}, and the model has {vocabulary}")
 
 
 def is_known(tokens: jax.Array, vocabulary: int) -> jax.Array:

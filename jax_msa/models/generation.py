@@ -12,6 +12,7 @@ from flax import nnx
 
 from jax_msa.checks import check_size
 from jax_msa.core.options import MAX_LENGTH
+from jax_msa.models.batch import check_known
 from jax_msa.models.decoder import Decoder
 from jax_msa.models.decoding import Cache
 from jax_msa.models.sharding import constrain
@@ -215,8 +216,7 @@ def _padded(prompts: Sequence[Prompt], room: int, vocabulary: int) -> tuple[np.n
     check_size("the length of a prompt and its answer", longest, most=MAX_LENGTH)
     tokens = np.zeros((len(rows), cache_capacity(len(rows), longest)), np.int32)
     for padded, row in zip(tokens, rows, strict=True):
-        if (unknown := row[(row < 0) | (row >= vocabulary)]).size:
-            raise ValueError(f"a prompt holds token {unknown[0]}, and the model has {vocabulary}")
+        check_known("a prompt holds", row, vocabulary)
         padded[: len(row)] = row
     return tokens, lengths
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jax_msa.models.batch import IGNORED
+from jax_msa.models.batch import IGNORED, check_known
 from jax_msa.models.chat import check_unicode
 from jax_msa.models.packing import Piece
 from jax_msa.models.tokenizer import Tokenizer
@@ -25,11 +25,7 @@ class Checker:
 
     def __call__(self, part: _Part) -> _Part:
         if isinstance(part, Piece):
-            tokens = part.tokens
-            if (unknown := tokens[(tokens < 0) | (tokens >= self._vocabulary)]).size:
-                raise ValueError(
-                    f"it gives token {unknown[0]}, and the model has {self._vocabulary}"
-                )
+            check_known("it gives", part.tokens, self._vocabulary)
             self._kinds.add(is_plain := part.is_answer is None)
             if len(self._kinds) > 1:
                 kinds = "plain text", "a conversation"

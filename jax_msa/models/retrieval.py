@@ -8,6 +8,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from jax_msa.checks import check_size
+from jax_msa.models.batch import check_known
 from jax_msa.models.decoder import Decoder
 from jax_msa.models.retrieval_tasks import TASKS, Trial, make_trial
 from jax_msa.models.sharding import constrain
@@ -64,9 +65,8 @@ def is_found(model: Decoder, trial: Trial, mode: str) -> bool:
     It would exactly when each of its tokens is the likeliest after those before it, so one forward
     pass decides.
     """
-    (tokens, count), known = trial, model.config.vocabulary
-    if (unknown := tokens[(tokens < 0) | (tokens >= known)]).size:
-        raise ValueError(f"the text has token {unknown[0]}, and the model has {known}")
+    tokens, count = trial
+    check_known("the text has", tokens, model.config.vocabulary)
     likeliest = np.asarray(_likeliest(model, tokens[None, :-1], max(count, _ANSWER_ROOM), mode))[0]
     return np.array_equal(likeliest[-count:], tokens[-count:])
 
