@@ -24,7 +24,7 @@ class DeviceKernel:
 
     @property
     def recomputes(self) -> bool:
-        """Whether registers are too scarce to keep an index over a loop that does not read it."""
+        """Whether to compute indices again after a loop, since keeping them over it would spill."""
         return self.low_register and self.instruction == "mma_sync"
 
     @property

@@ -207,7 +207,10 @@ def across_quad(operation: Callable[[Float32, Float32], Float32], value: Float32
 def transpose_pair(
     first: Numeric, second: Numeric, distance: int, fresh: bool = False
 ) -> tuple[Numeric, Numeric]:
-    """Transposes 2 x 2 values: the lower lane gets both `first`s and the upper both `second`s."""
+    """Transposes 2 x 2 values: the lower lane gets both `first`s and the upper both `second`s.
+
+    With `fresh` it uses `fresh_lane`, which saves a register across a loop.
+    """
     upper = ((fresh_lane() if fresh else lane()) & distance) != 0
     received = exchange(where(upper, first, second), distance)
     return where(upper, received, first), where(upper, second, received)
