@@ -29,6 +29,7 @@ from jax_msa import (
     save_selection,
 )
 from jax_msa.cli.shapes import length
+from jax_msa.layers.module import parts_of
 from jax_msa.layers.projections import project
 from jax_msa.models.generation import cache_capacity, chunk_size
 from jax_msa.models.sharding import parameter_spec
@@ -87,7 +88,7 @@ class OnCudnn(nnx.Module):
         self.layer = layer
 
     def __call__(self, x: jax.Array, **_: Any) -> tuple[jax.Array, jax.Array, SampledLoss]:
-        heads = project(self.layer, vars(self.layer), x, jnp.arange(x.shape[1])[None])
+        heads = project(self.layer, parts_of(self.layer), x, jnp.arange(x.shape[1])[None])
         out = jax.nn.dot_product_attention(
             heads["query"],
             heads["key"],

@@ -226,14 +226,20 @@ def _make_parts(
             param_dtype=options.param_dtype,
             name=name,
         )
-    for name in norm_sizes(options):
-        parts[name] = nn.RMSNorm(
-            epsilon=options.norm_epsilon,
-            scale_init=module.scale_init,
-            param_dtype=options.param_dtype,
-            name=name,
-        )
+    for name, size in norm_sizes(options).items():
+        parts[name] = _Scale(module.scale_init, options.param_dtype, name=name)(size)
     return parts
+
+
+class _Scale(nn.Module):
+    """The parameter of an `nn.RMSNorm`. `project` applies it, together with the rotation."""
+
+    scale_init: nn.initializers.Initializer
+    param_dtype: DTypeLike
+
+    @nn.compact
+    def __call__(self, size: int) -> jax.Array:
+        return self.param("scale", self.scale_init, (size,), self.param_dtype)
 
 
 def _completed(module: LayerOptions) -> LayerOptions:

@@ -141,6 +141,9 @@ def ascending(blocks: jax.Array) -> jax.Array:
     unsigned = jnp.maximum(blocks, -1).astype(jnp.uint32)  # -1 becomes the greatest
     if len(places) > LONGEST_COMPARED_ROW:
         return jnp.sort(unsigned).astype(jnp.int32)
-    rank = jnp.sum(unsigned[..., None, :] < unsigned[..., None], axis=-1, dtype=jnp.int32)
-    placed = jnp.where(rank[..., None, :] == places[:, None], blocks[..., None, :], -1)
-    return placed.max(axis=-1, initial=-1)
+    # The tables are reduced over their rows, which takes XLA's GPU kernels a tenth of the time.
+    rank = jnp.sum(unsigned[..., None] < unsigned[..., None, :], axis=-2, dtype=jnp.int32)
+    # Not a constant -1, which JAX would move out of a `scan` as an array of the table's size.
+    padding = jnp.minimum(unsigned.astype(jnp.int32), -1)[..., None]
+    placed = jnp.where(rank[..., None] == places, blocks[..., None], padding)
+    return placed.max(axis=-2, initial=-1)

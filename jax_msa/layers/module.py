@@ -90,7 +90,7 @@ class Indexer(IndexerOptions, nnx.Module):
         """
         check_input(x, self.in_features)
         positions = rotary_positions(x, positions, segment_ids, context_parallel)
-        heads = project(self, _parts(self), x, positions)
+        heads = project(self, parts_of(self), x, positions)
         return heads["index_query"], heads["index_key"]
 
 
@@ -254,7 +254,7 @@ class SparseAttention(LayerOptions, nnx.Module):
             in dense mode and in a layer without an index branch.
         """
         check_input(x, self.in_features)
-        parts = dict(_parts(self))
+        parts = dict(parts_of(self))
         if out_sharding is not None:
             parts["out"] = functools.partial(self.out, out_sharding=out_sharding)
         uses_own_cache = cache is None and (self.decode if decode is None else decode)
@@ -289,12 +289,12 @@ class SparseAttention(LayerOptions, nnx.Module):
     ) -> Recall:
         """How well the index branch selects on `x`; see `measure_recall`."""
         check_input(x, self.in_features)
-        return computation.recall(self, _parts(self), x, positions, segment_ids, samples)
+        return computation.recall(self, parts_of(self), x, positions, segment_ids, samples)
 
     def oracle_blocks(self, x: jax.Array) -> jax.Array:
         """As `block_indices`, the blocks that dense attention weighs most. A row is a document."""
         check_input(x, self.in_features)
-        return computation.oracle(self, _parts(self), x)
+        return computation.oracle(self, parts_of(self), x)
 
     def init_cache(self, input_shape: Sequence[int], dtype: DTypeLike | None = None) -> None:
         """Make an empty cache for inputs of up to `input_shape`, `[B, capacity, in_features]`.
@@ -386,9 +386,9 @@ def _add_parts(
         setattr(module, name, norm)
 
 
-def _parts(module: Indexer | SparseAttention) -> Parts:
-    names = *projection_shapes(module, module.in_features), *norm_sizes(module)
-    return {name: getattr(module, name) for name in names}
+def parts_of(module: Indexer | SparseAttention) -> Parts:
+    parts = {name: getattr(module, name) for name in projection_shapes(module, module.in_features)}
+    return parts | {name: getattr(module, name).scale[...] for name in norm_sizes(module)}
 
 
 def _placed_like(array: ArrayLike, initial: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """From a layer's input to the operands of attention: projections, norms and rotation."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +9,13 @@ import jax.numpy as jnp
 from jax_msa import core
 from jax_msa.core.promotion import usual_promotion
 from jax_msa.layers.inputs import checked_positions
+from jax_msa.layers.norms import inverse_rms
 from jax_msa.layers.options import IndexerOptions, LayerOptions
 from jax_msa.layers.parameters import INDEX_PARTS, head_shapes, norm_sizes
 from jax_msa.layers.rotary import rotate
 from jax_msa.parallel import ContextParallel
 
-Parts = Mapping[str, Callable[..., jax.Array]]  # the projections and norms, by name
+Parts = Mapping[str, Any]  # the projections, and the norms' scales, by name
 Heads = dict[str, jax.Array]  # the query, key, value, index query and index key, by name
 
 
@@ -39,17 +41,19 @@ def project(options: IndexerOptions, parts: Parts, x: jax.Array, positions: jax.
     dtype = _common_dtype(options, x, flat)
 
     def finish(name: str) -> jax.Array:
-        head, shape = flat[name], (*x.shape[:2], *shapes[name])
+        head = flat[name].reshape(*x.shape[:2], *shapes[name])
         if name == "value":
-            return head.reshape(shape)
-        if size := norms.get(f"{name}_norm"):
-            head = head.reshape(shape) if size == shape[-1] else head
-            head = parts[f"{name}_norm"](head.astype(jnp.promote_types(head.dtype, jnp.float32)))
+            return head
         channels = options.index_rotary_dim
         if name not in INDEX_PARTS and isinstance(options, LayerOptions):
             channels = options.rotary_dim
         rope = options.rope_theta, options.rope_scaling, options.rope_frequencies
-        return rotate(head.reshape(shape), positions, channels, *rope)
+        if f"{name}_norm" not in norms:
+            return rotate(head, positions, channels, *rope)
+        scale = parts[f"{name}_norm"].reshape(-1, head.shape[3])
+        head = head.astype(jnp.promote_types(head.dtype, jnp.float32))
+        factor = inverse_rms(head, options.norm_epsilon, (3,) if len(scale) == 1 else (2, 3))
+        return factor * rotate(head, positions, channels, *rope, scale)
 
     return {name: finish(name).astype(dtype) for name in shapes}
 

@@ -18,24 +18,38 @@ def rotate(
     theta: float,
     scaling: rope_scaling.ScalingDict | None = None,
     given_frequencies: Sequence[float] | None = None,
+    weights: jax.Array | None = None,
 ) -> jax.Array:
     """Turn the first `channels` of `x`, `[B, T, H, D]`, by integer `positions`, `[B, T]`.
 
     Channel `i` pairs with channel `i + channels / 2`. The result is float32 or wider.
+    `weights`, `[H or 1, D]`, multiply `x` first.
     """
     x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    weights = jnp.ones((1, x.shape[3]), x.dtype) if weights is None else weights.astype(x.dtype)
     if channels == 0:
-        return x
+        return x * weights
     pairs = channels // 2
     if given_frequencies is None:
         radians, gain = rope_scaling.apply(scaling, frequencies(channels, theta), theta)
     else:  # An index head of another width takes an even sample of them.
         sample = np.arange(pairs) * len(given_frequencies) // pairs
         radians, gain = np.asarray(given_frequencies)[sample], 1.0
-    angles = _angles(positions, radians, x.dtype)[:, :, None]
-    cos, sin = gain * jnp.cos(angles), gain * jnp.sin(angles)
-    first, second, rest = jnp.split(x, (pairs, channels), axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+
+    # With no concatenation, and with the two terms weighted apart, XLA fuses the gradient into
+    # two passes that write no float32 array. The runs of `channels` after the first turn by 0.
+    size, runs = x.shape[3], -(-x.shape[3] // channels)
+
+    def in_halves(array: jax.Array) -> jax.Array:
+        array = jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, runs * channels - size)])
+        return array.reshape(*array.shape[:-1], runs, 2, pairs)
+
+    is_first = np.arange(runs)[:, None, None] == 0
+    angles = _angles(positions[:, :, None, None, None], radians * is_first, x.dtype)
+    halves, weights = in_halves(x), in_halves(weights) * np.where(is_first, gain, 1).astype(x.dtype)
+    swapped = jnp.flip(weights, -2) * np.array([[-1], [1]], x.dtype)
+    turned = halves * weights * jnp.cos(angles) + jnp.flip(halves, -2) * swapped * jnp.sin(angles)
+    return turned.reshape(*x.shape[:3], -1)[..., :size]
 
 
 def frequencies(channels: int, theta: float) -> np.ndarray:

@@ -13,6 +13,7 @@ from jax_msa.checks import check_size
 from jax_msa.core.remat import save_context
 from jax_msa.core.sampled_loss import SampledLoss
 from jax_msa.layers import SparseAttention
+from jax_msa.layers.norms import RMSNorm
 from jax_msa.models.batch import Batch, is_known, sees_unknown, weighted_sum
 from jax_msa.models.chunks import map_chunks
 from jax_msa.models.config import Config
@@ -47,7 +48,10 @@ class Block(nnx.Module):
 
     def _feed_forward(self, x: jax.Array) -> jax.Array:
         hidden = self.feed_forward_norm(x)
-        return x + self.down(nnx.silu(self.gate(hidden)) * self.up(hidden))
+        gate, up = self.gate(hidden), self.up(hidden)
+        if x.shape[1] > 1:  # XLA's backward pass then reads these once, and not in three kernels.
+            gate, up = jax.lax.optimization_barrier((gate, up))
+        return x + self.down(nnx.silu(gate) * up)
 
 
 class Decoder(nnx.Module):
@@ -414,6 +418,6 @@ def _linear(inputs: int, outputs: int, attention: Mapping[str, Any], rngs: nnx.R
     return nnx.Linear(inputs, outputs, use_bias=False, rngs=rngs, **_dtypes(attention))
 
 
-def _norm(attention: Mapping[str, Any], rngs: nnx.Rngs) -> nnx.RMSNorm:
+def _norm(attention: Mapping[str, Any], rngs: nnx.Rngs) -> RMSNorm:
     epsilon = attention["norm_epsilon"]
-    return nnx.RMSNorm(attention["in_features"], epsilon=epsilon, rngs=rngs, **_dtypes(attention))
+    return RMSNorm(attention["in_features"], epsilon=epsilon, rngs=rngs, **_dtypes(attention))

@@ -2,23 +2,25 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
 from jax_msa.layers import SparseAttention, StackedCache, decoding
 from jax_msa.layers.cache import most_layers
 from jax_msa.layers.options import LayerOptions
+from jax_msa.layers.parameters import head_shapes
 from jax_msa.models.sharding import Parts
 
-# Up to this many new tokens, over all rows, take `_vector_product`. Each reads the weights again.
+# Up to this many new tokens, over all rows, take `_vector_products`. Each reads the weights again.
 MOST_VECTORS = 2
-VECTOR_PARTS = 8  # With many more, the sum of the parts would need a GPU kernel of its own.
 
 
 @jax.tree_util.register_dataclass
@@ -71,9 +73,7 @@ def through_layers(
         x, cache = carry
         block = as_block(jax.tree.map(lambda array: array[first + number], stacked))
         if math.prod(x.shape[:2]) <= MOST_VECTORS:
-            for _, part in nnx.iter_graph(block):
-                if isinstance(part, nnx.Linear):
-                    part.dot_general = _vector_product
+            _prepare_for_vectors(block)
         x, _, cache = block(x, cache=cache, layer_idx=number, mode=mode)
         return x, cache
 
@@ -91,18 +91,55 @@ def _joined(caches: list[StackedCache]) -> Cache:
     return caches[0] if len(caches) == 1 else SplitCache(tuple(caches))
 
 
-def _vector_product(x: jax.Array, kernel: jax.Array, *_: Any, **__: Any) -> jax.Array:
-    """`x @ kernel`, as sums over parts of the kernel's rows.
+def _prepare_for_vectors(block: Any) -> None:
+    """Gives each `nnx.Linear` a product for vectors. Those that read the same one share it."""
+    for _, part in nnx.iter_graph(block):
+        if isinstance(part, nnx.Linear):
+            _share_product([part])
+    projections = [getattr(block.attention, name) for name in head_shapes(block.attention)]
+    for group in (projections, [block.gate, block.up]):
+        _share_product([part for part in group if type(part) is nnx.Linear])
 
-    On a GPU XLA first copies a matrix product's layer out of the stack, and for a vector writes all
-    the products to memory. These sums are one pass over the weights that fills the GPU.
+
+def _share_product(linears: list[nnx.Linear]) -> None:
+    """The first of these to be called multiplies its input by all their kernels."""
+    products: list[jax.Array] = []
+
+    def product(number: int, x: jax.Array, *_: Any, **__: Any) -> jax.Array:
+        if number == 0 or not products:
+            products[:] = _vector_products(
+                x, [each.kernel[...].astype(x.dtype) for each in linears]
+            )
+        return products[number]
+
+    for number, linear in enumerate(linears):
+        linear.dot_general = functools.partial(product, number)
+
+
+def _vector_products(x: jax.Array, kernels: list[jax.Array]) -> list[jax.Array]:
+    """`x @ kernel` for each kernel.
+
+    On a GPU XLA first copies a matrix product's layer out of the stack, and its reductions leave
+    the memory idle. Here one pass that fills the GPU sums a few rows at a time of all the kernels,
+    and a brief second pass adds up those sums.
     """
 
-    def in_parts(x: jax.Array, kernel: jax.Array) -> jax.Array:
-        count, wide = math.gcd(len(kernel), VECTOR_PARTS), jnp.promote_types(x.dtype, jnp.float32)
-        rows = kernel.astype(wide).reshape(count, -1, kernel.shape[1])
-        sums = (x.astype(wide).reshape(-1, count, rows.shape[1], 1) * rows).sum(axis=2)
-        sums = jax.lax.optimization_barrier(sums)  # or XLA merges the two sums again
-        return sums.sum(axis=1).astype(x.dtype).reshape(*x.shape[:-1], -1)
+    def in_two_passes(x: jax.Array, kernels: list[jax.Array]) -> list[jax.Array]:
+        count = math.gcd(x.shape[-1], 8 if sum(each.size for each in kernels) < 2**24 else 32)
+        wide = jnp.promote_types(x.dtype, jnp.float32)
+        vectors = x.astype(wide).reshape(-1, count, x.shape[-1] // count, 1)
 
-    return jax.lax.platform_dependent(x, kernel, cuda=in_parts, default=jnp.matmul)
+        def first_pass(kernel: jax.Array, vector: jax.Array) -> jax.Array:
+            rows = kernel.reshape(count, -1, kernel.shape[1])
+            return functools.reduce(
+                jnp.add, (vector[i] * rows[i].astype(wide) for i in range(count))
+            )
+
+        sums = [first_pass(*pair) for pair in itertools.product(kernels, vectors)]
+        totals = jax.lax.optimization_barrier(jnp.hstack(sums)).sum(axis=0).astype(x.dtype)
+        ends = np.cumsum([len(vectors) * each.shape[1] for each in kernels])
+        return [each.reshape(*x.shape[:-1], -1) for each in jnp.split(totals, ends[:-1])]
+
+    return jax.lax.platform_dependent(
+        x, kernels, cuda=in_two_passes, default=lambda x, kernels: [x @ each for each in kernels]
+    )

@@ -105,8 +105,10 @@ def test_a_cache_too_long_for_one_array_is_split(model, monkeypatch):
 
 def test_the_gpu_s_vector_product_is_the_matrix_product(monkeypatch):
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *arrays, cuda, default: cuda(*arrays))
-    x, kernel = normal(2, 1, 24), normal(24, 5)
-    assert_close(jax.jit(decoding._vector_product)(x, kernel), x @ kernel)
+    x, kernels = normal(2, 1, 24), [normal(24, 5), normal(24, 7)]
+    products = jax.jit(decoding._vector_products)(x, kernels)
+    for product, kernel in zip(products, kernels, strict=True):
+        assert_close(product, x @ kernel)
 
 
 def test_a_step_holds_neither_a_copy_of_the_cache_nor_all_logits(model):
