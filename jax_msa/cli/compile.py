@@ -7,6 +7,7 @@ without the index loss and context parallelism. JAX_MSA_CACHE_DIR moves the cach
 
 import argparse
 import dataclasses
+import itertools
 import warnings
 from collections.abc import Iterable, Iterator
 
@@ -17,7 +18,10 @@ from jax_msa.cuda import support
 from jax_msa.cuda.runtime import cache
 
 OPERATIONS = ("sparse_attention", "warmup_attention", "block_sparse_attention", "select_blocks")
-_LENGTH = 32_768
+_SHORT, _LONG = (
+    2**13,
+    2**20,
+)  # Short sequences add dQ in place, and long ones filter their selection.
 _FEW_QUERIES = [2**power for power in range(9)]  # Selection's tile shrinks to fit these.
 
 
@@ -39,17 +43,18 @@ def _programs(operation: str, arguments: argparse.Namespace) -> Iterator[Program
     step = Program(
         operation,
         chosen_shape(arguments),
-        _LENGTH,
+        _LONG,
         "cuda",
         given=("block_indices",) if operation == "block_sparse_attention" else (),
         deterministic=arguments.deterministic,
         selection_dtype=arguments.selection_dtype,
     )
-    yield step
+    steps = step, dataclasses.replace(step, length=_SHORT)
     ring = SimulatedShards(**vars(step), shards=2, shards_per_step=1)
-    yield ring
+    yield from (*steps, ring)
     if len(RESULTS[operation]) > 1:
-        yield from (dataclasses.replace(step, unused=(name,)) for name in RESULTS[operation])
+        for each, name in itertools.product(steps, RESULTS[operation]):
+            yield dataclasses.replace(each, unused=(name,))
         yield from (dataclasses.replace(each, unread=("index_loss",)) for each in (step, ring))
     yield dataclasses.replace(step, queries=1, forward_only=True)
     if step.selects:

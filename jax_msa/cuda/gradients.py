@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_msa.cuda import support, tuning
-from jax_msa.cuda.key_major import scaling
+from jax_msa.cuda.key_major import query_sums, scaling
 from jax_msa.cuda.key_major.branch import (
     LOG2_E,
     Branch,
@@ -15,9 +15,10 @@ from jax_msa.cuda.key_major.branch import (
     teacher_probabilities,
     work_list,
 )
+from jax_msa.cuda.key_major.branch_gradient import BranchGradient, Sums
 from jax_msa.cuda.key_major.scaling import Documents
-from jax_msa.cuda.key_major.work_list import Round, Rounds
-from jax_msa.cuda.runtime.kernel import Argument, InPlace
+from jax_msa.cuda.key_major.work_list import CachedOrder, Round, Rounds, WorkList
+from jax_msa.cuda.runtime.kernel import Argument
 from jax_msa.kernels.key_major.tiles import gradient_window
 from jax_msa.primitives import Gradients, LossCotangent, OutputCotangent, Visibility
 
@@ -58,90 +59,38 @@ class RowScalars(NamedTuple):
         )
 
 
-class _Sums(NamedTuple):
-    """A branch's gradients so far."""
+class Adding(NamedTuple):
+    """For each branch that adds its dQ in the L2 cache, its `query_sums.row_factors`."""
 
-    query: jax.Array
-    keys: jax.Array
-    """Those of keys and of values, stacked on axis 1: a launch may update only one array."""
+    main_factors: jax.Array | None = None
+    index_factors: jax.Array | None = None
+    main_order: CachedOrder | None = None
+    """The main branch's own list, if the sums of a span would not fit in that cache."""
+    streams_rows: bool = False
+    """Whether those sums leave no room there for the main branch's queries."""
+
+    @classmethod
+    def of(cls, edges: WorkList, operands: BackwardOperands) -> "Adding":
+        (query, key, _, output, loss), plan, adding = operands, edges.plan, cls()
+        if not tuning.fills_windows(plan.keys, plan.blocks_per_query, plan.block_size):
+            return adding
+        if output is not None and query_sums.can_add(query):
+            factors = query_sums.row_factors(key, output.delta, output.value, output.d_out)
+            token_bytes = 2 * query.shape[3] * Branch(plan, query, key).group
+            run = min(tuning.CACHED_SUM_BYTES // token_bytes, plan.span_length)
+            run, adding = 1 << (run.bit_length() - 1), cls(main_factors=factors)
+            if edges.is_sorted:  # A dense list's spans are short.
+                adding = adding._replace(
+                    main_order=CachedOrder(edges, run) if run < plan.span_length else None,
+                    streams_rows=run * token_bytes > tuning.CACHED_QUERY_BYTES,
+                )
+        if loss is not None and query_sums.can_add(loss.index_query):
+            factors = query_sums.row_factors(loss.index_key, 2 * loss.d_loss)
+            adding = adding._replace(index_factors=factors)
+        return adding
 
 
-class _BranchGradient:
-    """What the gradients of the two branches share: their scaling and their accumulators."""
-
-    def __init__(
-        self,
-        branch: Branch,
-        documents: Documents,
-        score_bounds: jax.Array,
-        query_norms: jax.Array,
-        scale: float,
-        deterministic: bool,
-        lse: tuple[jax.Array, ...],
-    ):
-        """`score_bounds` bounds the summed magnitudes of each row's score gradients.
-
-        A NaN among the scores shows in `lse`, and must show in the integer sums' bounds too.
-        """
-        self.branch, self.scale, self.deterministic = branch, scale, deterministic
-        self._documents = documents
-        self._has_nan = sum(jnp.isnan(each).any(2, keepdims=True) for each in lse) > 0
-        # The factor for dS, by query and by key.
-        self.query_scales = jnp.ones(branch.query.shape[:2], jnp.float32)
-        self.key_scales = jnp.ones(branch.key.shape[:2], jnp.float32)
-        if branch.query.dtype == jnp.float16:
-            table = scaling.dscore_scale(
-                documents.largest_of_queries(score_bounds), documents.largest_of_keys(branch.key)
-            )
-            self.query_scales = documents.for_queries(table)
-            self.key_scales = documents.for_keys(table)
-        self.key_sums: list[scaling.KeySum] = []
-        bounds = score_bounds * query_norms * self.query_scales[..., None]
-        self.add_key_sum(scale / self.key_scales, bounds)
-
-    def add_key_sum(self, factor: jax.Array, row_bounds: jax.Array) -> None:
-        bound = None
-        if self.deterministic:
-            documents, (_, tokens, heads) = self._documents, row_bounds.shape
-            largest = documents.largest_of_queries(jnp.where(self._has_nan, jnp.nan, row_bounds))
-            bound = documents.for_keys(largest) * float(tokens * heads)
-        self.key_sums.append(scaling.KeySum(self.branch.key.shape, factor, bound))
-        self.accumulator_scales = jnp.stack(
-            [each.accumulator_scale for each in self.key_sums], axis=1
-        )
-
-    def initial(self, d_query: jax.Array | None) -> _Sums:
-        assert d_query is not None
-        return _Sums(d_query, self.key_sums[0].zeros(len(self.key_sums)))
-
-    def add_round(
-        self, name: str, work: Round, sums: _Sums, /, **arguments: Argument
-    ) -> tuple[_Sums, jax.Array | None]:
-        """Runs a gradient kernel. Returns the new sums, and the teacher if it wrote one."""
-        branch = self.branch
-        results = branch.stream(
-            name,
-            work,
-            {"deterministic": self.deterministic},
-            scale=self.scale * LOG2_E,
-            length=branch.plan.keys,
-            accumulator_scales=self.accumulator_scales,
-            partials=branch.partials(),
-            key_sums=InPlace(sums.keys),
-            **arguments,
-        )
-        partials, scales = results["partials"], self.scale / self.query_scales
-        if work.buckets is None:
-            d_query = branch.combine(work, partials, sums.query, scales)
-        else:
-            d_query = branch.accumulate(
-                work, sums.query, partials=partials, accumulator_scales=scales
-            )
-        return _Sums(d_query, results["key_sums"]), results.get("teacher")
-
-    def final(self, sums: _Sums) -> list[jax.Array]:
-        pairs = zip(self.key_sums, jnp.unstack(sums.keys, axis=1), strict=True)
-        return [sums.query, *(key_sum.gradient(array) for key_sum, array in pairs)]
+NO_ADDING = Adding()
 
 
 def gradients(
@@ -166,11 +115,12 @@ def gradients(
     window = window_size(operands, block_size)
     if blocks is not None and window < block_size:
         blocks = halves(blocks)
-    edges = work_list(query, key, heads, blocks, visibility, window, tuning.BACKWARD_EDGES)
+    edges = work_list(query, key, heads, blocks, visibility, window, backward=True)
     d_queries = jax.tree.map(lambda a: lax.empty(a.shape, a.dtype), differentiated(operands))
     rows, documents = RowScalars.of(operands, heads), Documents.of(visibility, key.shape[1])
+    adding = NO_ADDING if deterministic else Adding.of(edges, operands)
     return gradients_over(
-        edges, operands, rows, documents, d_queries, scale, index_scale, deterministic
+        edges, operands, rows, documents, d_queries, scale, index_scale, deterministic, adding
     )
 
 
@@ -183,28 +133,29 @@ def gradients_over(
     scale: float,
     index_scale: float,
     deterministic: bool,
+    adding: Adding = NO_ADDING,
 ) -> Gradients:
     """The gradients from `edges`. A ring's visit adds to `d_queries`; one call overwrites them."""
     query, key, _, output, loss = operands
     main, lse = Branch(edges.plan, query, key), rows.lse
     probability_scale = scaling.probability_scale(query.dtype)
-    initial: dict[str, _Sums] = {}
+    initial: dict[str, Sums] = {}
 
     if output is not None:
         assert rows.main_branch is not None
         query_norms, norms = rows.main_branch
         value_norm = documents.largest_of_keys(scaling.row_norms(output.value))
         bounds = norms * documents.for_queries(value_norm)[..., None] + jnp.abs(output.delta)
-        d_main = _BranchGradient(main, documents, bounds, query_norms, scale, deterministic, (lse,))
+        d_main = BranchGradient(main, documents, bounds, query_norms, scale, deterministic, (lse,))
         d_main.add_key_sum(
             jnp.full_like(d_main.key_scales, 1 / probability_scale), norms * probability_scale
         )
-        initial["main"] = d_main.initial(d_queries[0])
+        initial["main"] = d_main.initial(d_queries[0], adding.main_factors)
     if loss is not None:
         assert rows.index_branch is not None
         index_query_norms, index_lse = rows.index_branch
         index = Branch(edges.plan, loss.index_query, loss.index_key)
-        d_index = _BranchGradient(
+        d_index = BranchGradient(
             index,
             documents,
             2 * jnp.abs(loss.d_loss),
@@ -216,9 +167,9 @@ def gradients_over(
         d_loss = loss.d_loss
         if query.dtype == jnp.float16:
             d_loss *= d_index.query_scales[..., None]
-        initial["index"] = d_index.initial(d_queries[1])
+        initial["index"] = d_index.initial(d_queries[1], adding.index_factors)
 
-    def run(work: Round, sums: dict[str, _Sums]) -> dict[str, _Sums]:
+    def run(work: Round, sums: dict[str, Sums]) -> dict[str, Sums]:
         updated = {}
         teacher: jax.Array | None
         if output is None:
@@ -227,9 +178,14 @@ def gradients_over(
             optional: dict[str, Argument] = {"teacher": main.teacher()} if loss else {}
             if query.dtype == jnp.float16:
                 optional["dscore_scales"] = d_main.key_scales / probability_scale
+            main_work = adding.main_order.round(work.index) if adding.main_order else work
+            if adding.main_factors is not None:  # One kernel serves both orders.
+                places = work.sorted_edges if main_work.places is None else main_work.places
+                optional |= {"is_reordered": int(main_work is not work), "places": places}
+                optional["streams_rows"] = int(adding.streams_rows)
             updated["main"], teacher = d_main.add_round(
                 "backward",
-                work,
+                main_work,
                 sums["main"],
                 query=main.rows(query),
                 d_out=main.rows(output.d_out),

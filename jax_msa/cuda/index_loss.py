@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_msa.cuda import tuning
 from jax_msa.cuda.key_major import scaling
 from jax_msa.cuda.key_major.branch import (
     LOG2_E,
@@ -30,9 +29,7 @@ def index_lse(
     index_scale: float,
 ) -> jax.Array:
     heads = index_query.shape[2]
-    edges = work_list(
-        index_query, index_key, heads, blocks, visibility, block_size, tuning.BACKWARD_EDGES
-    )
+    edges = work_list(index_query, index_key, heads, blocks, visibility, block_size, backward=True)
     plan = edges.plan
     index = Branch(plan, index_query, index_key)
 

@@ -3,7 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from jax_msa.cuda import support, tuning
+from jax_msa.cuda import filtering, support, tuning
+from jax_msa.cuda.filtering import Rule
 from jax_msa.cuda.key_major.plan import check_rows, pad
 from jax_msa.cuda.runtime.kernel import Fresh, Kernel, Tiled
 from jax_msa.kernels.abi import PANEL_BYTES, ROWS
@@ -21,6 +22,16 @@ def top_blocks(
     local_blocks: int,
 ) -> Candidates:
     check_rows(index_query, index_key)
+    rule = Rule(block_size, count, init_blocks, local_blocks)
+    if filtering.may_pay(index_query, index_key, rule):
+        return filtering.top_blocks(index_query, index_key, visibility, rule, score_all)
+    return score_all(index_query, index_key, visibility, rule)
+
+
+def score_all(
+    index_query: jax.Array, index_key: jax.Array, visibility: Visibility, rule: Rule
+) -> Candidates:
+    block_size, count, init_blocks, local_blocks = rule
     batch, queries, heads, size = index_query.shape
     _, keys, key_heads, _ = index_key.shape
     itemsize, heads_per_key = index_query.dtype.itemsize, heads // key_heads

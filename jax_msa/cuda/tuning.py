@@ -23,6 +23,17 @@ FORWARD_EDGES = 64
 """Enough edges for a window to pay for loading its keys."""
 BACKWARD_EDGES = 1024
 """Enough edges for a window to pay for writing out its gradients."""
+CACHED_INDEX_TOKENS = 1 << 15
+"""The index queries that stay in the L2 cache together with the sums of their gradients."""
+CACHED_SUM_BYTES = 32 << 20
+"""The sums of dQ that stay in the L2 cache while all else passes through. Shorter runs of tokens
+would keep their queries there too, but write out each window's gradients more often."""
+
+
+def fills_windows(keys: int, selected: int, block_size: int) -> bool:
+    """Whether a run of cached queries brings each window enough edges for adding dQ to pay."""
+    return keys // block_size <= 64 * selected
+
 
 # The work of a key-major thread block
 
@@ -41,6 +52,19 @@ WAVES = 4
 """Enough to even out spans of unequal work."""
 ACCUMULATING_CTAS = 16
 """For a launch that adds to the totals, whose amount of work only the device knows."""
+
+# Selection's 8-bit filter. Its costs count exact scores, of one query and 128 keys.
+
+ESTIMATE_COST = 0.55
+"""Of an 8-bit score."""
+RESCORING_COST = 500
+"""Of sorting, rescoring and ranking one query's shortlist."""
+LEAST_FILTERED_KEYS = 3 << 17
+"""With fewer keys, those costs leave too little to gain."""
+LEAST_FILTERED_ROWS = 1 << 17
+"""Enough queries to fill the GPU several times, and to pay for rounding the keys."""
+RESCORED_ROWS = 1 << 19
+"""The queries whose shortlists are sorted at once. Each takes about 1.5 KiB."""
 
 # Selection
 

@@ -27,6 +27,21 @@ SPLIT_WARPS = 4
 MOST_SPLITS = 160
 """The most thread blocks that may divide one query's candidates between them."""
 
+SHORTLIST = 64
+"""The blocks of a query that pass selection's 8-bit filter."""
+SHORTLIST_ROWS = 256
+"""The queries of one of `estimate`'s thread blocks."""
+ESTIMATE_SHIFT = 10
+"""A shortlist's entry is an 8-bit score, shifted left by this, with its block in the low bits."""
+NO_ENTRY = -(2**31)
+RANK_THREADS = 128
+
+
+def block_mask(block_size: int) -> int:
+    """The bits of an entry that hold its block. They displace the lowest of its score."""
+    return 2**24 // block_size - 1
+
+
 NO_RANGE = -1
 """The packed range of an edge that has no keys."""
 _LENGTH_BITS = 7
@@ -102,6 +117,25 @@ class WorkListArguments(NamedTuple, Generic[Array, Integer]):
 
 
 WORK_PREFIX = "work."
+
+SUMMED_SLOTS = 64
+"""The slots whose dQ is added up in one float16 number."""
+
+
+class QuerySumsArguments(NamedTuple, Generic[Array, Integer]):
+    """The further parameters of a gradient kernel, and of `combine`, where dQ is added in place.
+
+    The sums are float16, `[round_spans, parts, planes, span_length, group, head_size]`. A row is
+    ordered like a partial, but an odd one swaps the halves of every 128 bytes, so that the stores
+    to shared memory meet no bank conflicts.
+    """
+
+    factors: Array
+    """`[B, T, heads]` float32: what scales each row. A group with zeros writes partials."""
+    first_row: Integer
+    """Where the sums begin in `key_sums`, which is then `[rows, head_size]`."""
+    planes: Integer
+    """One for every `SUMMED_SLOTS` slots."""
 
 
 def tile_tokens(group: int) -> int:

@@ -28,16 +28,21 @@ from jax_msa.kernels.key_major.combine import Combine
 from jax_msa.kernels.key_major.forward import Forward
 from jax_msa.kernels.key_major.index_backward import IndexBackward
 from jax_msa.kernels.key_major.index_lse import IndexLse
+from jax_msa.kernels.key_major.rescore import Rescore
 from jax_msa.kernels.key_major.student import Student
 from jax_msa.kernels.key_major.teacher import Teacher
 from jax_msa.kernels.query_major.forward import QueryMajor
 from jax_msa.kernels.query_major.split import Split
 from jax_msa.kernels.selection.merge import MergeLists
-from jax_msa.kernels.selection.select import Select
+from jax_msa.kernels.selection.rank_shortlist import RankShortlist
+from jax_msa.kernels.selection.select import Estimate, Select
 
 KERNELS: dict[str, Any] = {
     "select": Select,
     "merge_lists": MergeLists,
+    "estimate": Estimate,
+    "rescore": Rescore,
+    "rank_shortlist": RankShortlist,
     "split": Split,
     "forward": Forward,
     "query_major": QueryMajor,
@@ -78,6 +83,8 @@ def compile_kernel(
     `work.` make up the kernel's work list. A `low_register` build does the same work in the same
     order, with less reordering by ptxas, and so in fewer registers.
     """
+    # Otherwise ptxas spills in this kernel, or moves wgmma's descriptors out of uniform registers.
+    low_register |= (name, options["instruction"]) == ("backward", "wgmma")
     kernel = KERNELS[name](**options, low_register=low_register)
     shared_bytes = 0
 

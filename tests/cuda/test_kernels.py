@@ -47,10 +47,10 @@ def compile_within_limits(monkeypatch):
         compiled.append(Compiled(name.removeprefix("msa_"), *facts))
         return launch(name, cubin, **options)
 
-    def compile_within_limits(architecture, configuration, function):
+    def compile_within_limits(architecture, configuration, function, length=16384):
         monkeypatch.setattr(support, "architecture", lambda: architecture)
         jax.clear_caches()
-        shapes = configuration.shapes(1, 16384, 16384)
+        shapes = configuration.shapes(1, length, length)
         jax.jit(function).trace(*(jax.ShapeDtypeStruct(s, configuration.dtype) for s in shapes))
         assert [kernel for kernel in compiled if kernel.spilled_bytes] == []
         assert max(kernel.registers for kernel in compiled) <= REGISTERS
@@ -124,10 +124,22 @@ def test_a_ring_compiles(compile_within_limits, architecture, configuration):
     assert ("sum_teachers" in kernels) == (configuration.kv_heads > configuration.index_heads)
 
 
+@pytest.mark.parametrize(
+    "configuration",
+    [SMALL, *(pytest.param(each, marks=pytest.mark.long) for each in CONFIGURATIONS)],
+)
+def test_a_long_sequence_compiles_for_hopper(compile_within_limits, configuration):
+    """It writes partials of dQ, and filters its selection. Elsewhere length changes no kernel."""
+    function = step(jax_msa.sparse_attention, **configuration.selection)
+    kernels = compile_within_limits("sm_90a", configuration, function, 2**20)
+    is_filtered = configuration.index_size == 128 and configuration.top_k_blocks <= 17
+    assert (kernels >= {"estimate", "rescore", "rank_shortlist"}) == is_filtered
+
+
 @pytest.mark.slow
 def test_a_cold_compile_takes_under_a_minute(compile_within_limits, monkeypatch, tmp_path):
     monkeypatch.setenv("JAX_MSA_CACHE_DIR", str(tmp_path))
-    configuration = BY_NAME["group2"]  # Its `backward` spills at first, and so is built twice.
+    configuration = BY_NAME["group2"]
     began = time.process_time()
     compile_within_limits("sm_90a", configuration, training_and_decoding(configuration))
     assert time.process_time() - began < 60

@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from tests.cuda import comparison, rewritten_programs
-from tests.cuda.rounds import rounds_of
+from tests.cuda.tuned import tuned
 from tests.support import cases, judge
 
 FIRST, *OTHERS = rewritten_programs.PROGRAMS
@@ -34,7 +34,7 @@ def test_a_rewritten_program(name, implementation, pytestconfig):
 
     traces = {"one round": trace()}
     if implementation == "cuda" and name in ALSO_IN_ROUNDS:
-        with rounds_of(1 << 20):
+        with tuned(ROUND_BYTES=1 << 20):
             traces["several rounds"] = trace()
         assert len({str(traced.jaxpr) for traced, _ in traces.values()}) == 2
     if pytestconfig.getoption("--compile-kernels"):

@@ -10,7 +10,7 @@ from jax_msa import ContextParallel
 from jax_msa.core.context_parallel import merging
 from jax_msa.cuda.accumulation import merge_candidates
 from jax_msa.primitives import Candidates
-from tests.cuda.rounds import rounds_of
+from tests.cuda.tuned import tuned
 from tests.support import cases, judge, programs, reference
 from tests.support.configurations import BY_NAME, CONFIGURATIONS, GROUP4, GROUP16
 
@@ -80,7 +80,7 @@ def test_layouts(layout, group, run_length, packed):
 @pytest.mark.parametrize("configuration", [BY_NAME["group3"]])
 def test_several_rounds_and_an_unread_loss(configuration):
     """The last round is padded, and spans end inside tiles."""
-    with rounds_of(900_000):
+    with tuned(ROUND_BYTES=900_000):
         check(with_blocks(draw(configuration, 160)), step=programs.gradient_step)
 
 

@@ -12,9 +12,9 @@ from jax_msa.core.context_parallel.joined_runs import JoinedRuns
 from jax_msa.core.context_parallel.shards import Shards
 from jax_msa.cuda import tuning
 from jax_msa.cuda.accumulation.attention import sort_shared_windows
-from jax_msa.cuda.accumulation.buckets import count_below
 from jax_msa.cuda.accumulation.work_list import RingWork
 from jax_msa.cuda.key_major import plan as planning
+from jax_msa.cuda.key_major.sorting import count_below
 from jax_msa.kernels import abi
 from jax_msa.primitives import Visibility
 from tests.support import cases

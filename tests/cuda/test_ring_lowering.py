@@ -60,8 +60,7 @@ def test_a_visit_leaves_xla_no_pass_over_the_queries(primitive):
     )
     assert "ffi_call" in dict(large)
     passes = [each for each in large if each[0] not in ("ffi_call", "reshape", "while", "scan")]
-    scales = [("broadcast_in_dim", tokens)] * 2 + [("div", tokens)] * 2  # constants, in bfloat16
-    assert passes == (scales if primitive == "gradients" else [])
+    assert passes == []
 
 
 @pytest.mark.slow

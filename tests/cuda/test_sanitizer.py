@@ -11,7 +11,10 @@ docs/design.md says which version of the tool to use, and why only explicit API 
 import numpy as np
 import pytest
 
-from tests.cuda import test_ring_kernels
+from jax_msa.primitives import Visibility
+from tests.cuda import test_filtering, test_ring_kernels
+from tests.cuda.test_filtering import forced  # noqa: F401
+from tests.cuda.tuned import tuned
 from tests.support import cases, judge
 from tests.support.configurations import BY_NAME, GROUP4
 
@@ -39,3 +42,18 @@ def test_small_ring_step(configuration):
     """Runs cut blocks, and neighbours share some of theirs. Two KV heads share an index head."""
     case = test_ring_kernels.draw(configuration, configuration.block_size + 5)
     test_ring_kernels.check(test_ring_kernels.with_blocks(case))
+
+
+def test_small_step_in_runs():
+    """The main branch has a list of its own, and the second row writes partials."""
+    case = cases.draw(GROUP4, 2, 75, 701)
+    case.value[1, 3] *= 2.0**-30
+    with tuned(CACHED_SUM_BYTES=20_000):
+        judge.check(case, cases.run("sparse", case, "cuda"))
+
+
+@pytest.mark.usefixtures("forced")
+def test_small_filtered_selection():
+    position = np.arange(9990, 10_002, dtype=np.int32).reshape(2, 6)
+    visibility = Visibility(np.full_like(position, -5), position)
+    assert test_filtering.settled_share(*test_filtering.draw("zeros", 6, 9999), visibility) > 0.5

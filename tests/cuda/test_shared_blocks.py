@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jax_msa.kernels import abi
-from tests.cuda.rounds import rounds_of
+from tests.cuda.tuned import tuned
 from tests.support import cases, judge, reference
 from tests.support.configurations import BY_NAME, CONFIGURATIONS, GROUP4, GROUP16
 
@@ -89,7 +89,7 @@ def test_blocks_that_just_enough_or_too_few_tokens_select(configuration, impleme
 @pytest.mark.parametrize("configuration", [GROUP4, BY_NAME["group3"]])
 def test_several_rounds(configuration, implementation):
     """Spans end inside runs of shared blocks and, with groups of three, inside tiles."""
-    with rounds_of(200_000):
+    with tuned(ROUND_BYTES=200_000):
         check(loosen(draw(configuration)), implementation)
 
 

@@ -10,7 +10,7 @@ from jax_msa.cuda.key_major import plan as planning
 from jax_msa.cuda.key_major import scaling
 from jax_msa.cuda.key_major.branch import Branch
 from jax_msa.cuda.key_major.plan import Plan
-from jax_msa.cuda.key_major.work_list import WorkList, selected_ranges
+from jax_msa.cuda.key_major.work_list import CachedOrder, WorkList, selected_ranges
 from jax_msa.primitives import Visibility
 
 BLOCK = 64
@@ -90,9 +90,22 @@ def test_each_pair_is_listed_once_and_windows_are_not_revisited(monkeypatch, see
     assert len(windows) == len(set(windows))
 
 
-@pytest.mark.parametrize("spans", [508, 509])
+def test_a_cached_order_has_the_same_edges_by_run_and_then_by_window():
+    visibility, blocks = random_problem(0)
+    plan = Plan.make(query(BATCH, QUERIES, 8), KEYS, HEADS, 5, BLOCK, 1)
+    original = listed(plan, blocks, visibility)
+    reordered = CachedOrder(original, 64)
+    by_run = sorted(walk(original), key=lambda edge: (edge[0], edge[2] // 64))
+    assert list(walk(reordered)) == by_run
+    before, after = original.round(0), reordered.round(0)
+    np.testing.assert_array_equal(
+        np.take_along_axis(before.sorted_edges, after.places, 1), after.sorted_edges
+    )
+
+
+@pytest.mark.parametrize("spans", [512, 513])
 def test_the_sort_holds_on_either_side_of_16_bits(spans):
-    """With 129 values of the key for each span, 508 spans are the most that fit."""
+    """With 128 values of the key for each span, 512 spans are the most that fit."""
     keys = 64 * BLOCK
     blocks = np.random.default_rng(0).integers(-1, 64, (spans, 4, 1, 2), np.int32)
     visibility = Visibility(np.zeros((spans, 4), np.int32), np.full((spans, 4), keys - 1, np.int32))

@@ -21,6 +21,7 @@ TINY = shapes.Shape(4, 2, 2, head_size=64, index_size=64, block_size=8, top_k_bl
 GROUP4_OPTIONS = ["--shape", "small", "--top-k-blocks", str(GROUP4.top_k_blocks)]
 
 # Lowers what a user might run after `compile`, at other sizes and as if CuTeDSL were absent.
+FILTER = {"estimate", "rescore", "rank_shortlist"}
 WITHOUT_COMPILER = """
 import sys
 sys.modules["cutlass"] = None
@@ -75,7 +76,7 @@ def test_quotes_in_the_temporary_folders_name_stay_text(monkeypatch, tmp_path):
     result = python(*arguments, cache_folder=folder)
     assert result.returncode == 0, result.stderr
     kernels = {path.name.partition("-")[0] for path in folder.glob("*.cubin")}
-    assert kernels == {"select", "merge_lists", "merge_candidates"}
+    assert kernels == {"select", "merge_lists", "merge_candidates", *FILTER}
 
 
 @needs_compiler
@@ -124,7 +125,8 @@ def test_check_and_compile_reach_every_kernel(monkeypatch, command):
     monkeypatch.setattr(COMMANDS[command[0]], "fill_cache", record)
     # One kernel adds up the KV heads that share an index head.
     assert main([*command, *GROUP4_OPTIONS, "--kv-heads", "4", "--index-heads", "2"]) == 0
-    assert launched == set(KERNELS)
+    beyond_check = FILTER if "check" in command else set()
+    assert launched == set(KERNELS) - beyond_check  # The filter needs a very long sequence.
 
 
 @pytest.mark.parametrize(

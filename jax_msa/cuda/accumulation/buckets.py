@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_msa.cuda.key_major.work_list import stable_order
+from jax_msa.cuda.key_major.sorting import count_below, stable_order
 from jax_msa.kernels import abi
 from jax_msa.primitives import Route
 
@@ -61,21 +61,6 @@ def sort_into_buckets(visit: jax.Array, visits: int) -> tuple[RingBuckets, jax.A
     first_items = count_below(visit, numbers)
     before = jnp.take_along_axis(opened, first_items - 1, 1, mode="clip")
     return RingBuckets(items, starts, jnp.where(first_items > 0, before, 0)), first_items
-
-
-def count_below(ascending: jax.Array, limits: jax.Array) -> jax.Array:
-    """How many entries of each row are less than each of that row's `limits`.
-
-    This is a search with 16 branches at each level, which takes a few kernels and no loop.
-    `jnp.searchsorted` fails in a `shard_map` that leaves auto axes over (jax 0.11.2).
-    """
-    (rows, size), count = ascending.shape, jnp.zeros_like(limits, jnp.int32)
-    for shift in reversed(range(0, size.bit_length(), 4)):
-        ends = count[..., None] + (jnp.arange(1, 16, dtype=jnp.int32) << shift)
-        last = jnp.take_along_axis(ascending, ends.reshape(rows, -1) - 1, 1, mode="clip")
-        is_below = (ends <= size) & (last.reshape(ends.shape) < limits[..., None])
-        count += is_below.sum(2, dtype=jnp.int32) << shift
-    return count
 
 
 def _differs_from_previous(array: jax.Array) -> jax.Array:

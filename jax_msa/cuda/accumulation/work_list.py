@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_msa.cuda import support, tuning
-from jax_msa.cuda.accumulation.buckets import RingBuckets, count_below, locate, sort_into_buckets
+from jax_msa.cuda.accumulation.buckets import RingBuckets, locate, sort_into_buckets
 from jax_msa.cuda.key_major import work_list
 from jax_msa.cuda.key_major.plan import Plan, check_count, pad
+from jax_msa.cuda.key_major.sorting import count_below, stable_order
 from jax_msa.cuda.key_major.work_list import CELL, Round, Rounds
 from jax_msa.kernels import abi
 from jax_msa.primitives import Route, Visibility
@@ -131,7 +132,7 @@ def _sort(plan: Plan, ranges: jax.Array, route: Route) -> RingList:
 
     windows = work_list.window_count(plan)
     order = (visit * windows + work_list.window_numbers(plan, ranges)).reshape(plan.spans, -1)
-    edges = work_list.stable_order(order, (route.visits + 1) * windows)
+    edges = stable_order(order, (route.visits + 1) * windows)
     ranges = jnp.take_along_axis(ranges.reshape(order.shape), edges, 1, mode="promise_in_bounds")
     cuts = [_balance(plan, ranges, first_edges, each) for each in (plan.step_edges, abi.ROWS)]
     return RingList(ranges, edges, jnp.stack(cuts, axis=2), buckets)

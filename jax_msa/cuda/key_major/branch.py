@@ -25,10 +25,16 @@ def work_list(
     blocks: jax.Array | None,
     visibility: Visibility,
     block_size: int,
-    window_edges: int = tuning.FORWARD_EDGES,
+    *,
+    backward: bool = False,
 ) -> WorkList:
+    """`index_lse` asks for a `backward` list too, so that XLA can build one for both."""
     selected = None if blocks is None else blocks.shape[-1]
-    plan = Plan.make(query, key.shape[1], index_heads, selected, block_size, window_edges)
+    keys, edges = key.shape[1], tuning.BACKWARD_EDGES if backward else tuning.FORWARD_EDGES
+    wanted = None
+    if backward and selected and tuning.fills_windows(keys, selected, block_size):
+        wanted = tuning.CACHED_INDEX_TOKENS
+    plan = Plan.make(query, keys, index_heads, selected, block_size, edges, wanted)
     ranges = None if blocks is None else selected_ranges(plan, blocks, visibility)
     return WorkList(plan, ranges, visibility)
 
@@ -103,10 +109,10 @@ class Branch:
         )
 
     def combine(
-        self, work: Round, partials: jax.Array, out: jax.Array, scales: jax.Array
+        self, work: Round, partials: jax.Array, out: jax.Array, scales: Argument, **sums: Argument
     ) -> jax.Array:
         """Sums the round's partials into its rows of `out`, times each token's scale."""
-        options = {"head_size": self.head_size, "group": self.group}
+        options = {"head_size": self.head_size, "group": self.group, "adds": bool(sums)}
         threads = self.plan.span_length * self.group * self.head_size // COMBINE_CHANNELS
         return Kernel("combine", self.query.dtype, options)(
             (-(-threads // COMBINE_THREADS), self.plan.round_spans, self.parts),
@@ -114,6 +120,7 @@ class Branch:
             partials=partials,
             out=InPlace(out),
             accumulator_scales=scales,
+            **sums,
         )["out"]
 
     def accumulate(self, work: Round, totals: jax.Array, **arguments: Argument) -> jax.Array:

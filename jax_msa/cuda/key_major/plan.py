@@ -30,7 +30,7 @@ class Plan:
     blocks_per_query: int
     """Edges of a token and index head."""
     span_length: int
-    """A power of two."""
+    """A power of two, and even."""
     step_edges: int
     span_bytes: int
     """The size of a span's partial results."""
@@ -44,17 +44,21 @@ class Plan:
         selected: int | None,
         block_size: int,
         window_edges: int,
+        wanted: int | None = None,
     ) -> "Plan":
-        """Spans outgrow the cache if they must, to bring `window_edges` to each window of keys."""
+        """Spans outgrow the cache if they must, to bring `window_edges` to each window of keys.
+
+        Or they have the `wanted` length, if that fits in a round.
+        """
         batch, queries, heads, head_size = query.shape
         windows, group = -(-keys // block_size), heads // index_heads
         blocks_per_query = windows if selected is None else selected
         edge_bytes, round_bytes = 2 * group * head_size, support.scratch_bytes(tuning.ROUND_BYTES)
-        wanted = max(
+        wanted = wanted or max(
             tuning.CACHED_QUERY_BYTES // edge_bytes, window_edges * windows // blocks_per_query
         )
         length = max(
-            1, min(wanted, round_bytes // (blocks_per_query * edge_bytes), 2 * queries - 1)
+            2, min(wanted, round_bytes // (blocks_per_query * edge_bytes), 2 * queries - 1)
         )
         length = 1 << (length.bit_length() - 1)
         plan = cls(
@@ -113,9 +117,11 @@ class Plan:
     def index_ctas(self) -> int:
         """Fewer, for the index branch, whose queries are small and whose thread blocks are brief.
 
-        A round's spans then run side by side, and not one by one.
+        A round's spans then run side by side, as many as the cache holds.
         """
-        return self.span_ctas // math.gcd(self.span_ctas, self.round_spans)
+        most = max(1, tuning.CACHED_INDEX_TOKENS // self.span_length)
+        common = math.gcd(self.span_ctas, self.round_spans)
+        return self.span_ctas // max(n for n in range(1, min(most, common) + 1) if common % n == 0)
 
     def by_span(self, array: jax.Array, fill: int) -> jax.Array:
         """`[B, T, Hi, ...]` as `[spans, ..., span_length]`, padded to whole rounds."""

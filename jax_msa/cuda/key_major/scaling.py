@@ -77,7 +77,7 @@ def row_norms(array: jax.Array) -> jax.Array:
     return jnp.sqrt(jnp.square(array.astype(jnp.float32)).sum(-1))
 
 
-def _fit(bound: jax.Array, bits: int) -> jax.Array:
+def fit(bound: jax.Array, bits: int) -> jax.Array:
     """The greatest power of two, from 2^-120 to 2^120, that keeps `bound` under `2 ** bits`."""
     exponent = jnp.clip(bits - jnp.frexp(bound)[1], -120, 120).astype(jnp.int32)
     return lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
@@ -96,7 +96,7 @@ def dscore_scale(score_bound: jax.Array, largest_key: jax.Array) -> jax.Array:
 
     `score_bound` bounds the sum of a row's magnitudes.
     """
-    return _fit(score_bound * jnp.maximum(largest_key, 1), 15)
+    return fit(score_bound * jnp.maximum(largest_key, 1), 15)
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class KeySum:
 
     @property
     def accumulator_scale(self) -> jax.Array:
-        return self.factor if self.bound is None else _fit(self.bound, 61)
+        return self.factor if self.bound is None else fit(self.bound, 61)
 
     def zeros(self, count: int) -> jax.Array:
         """`count` such arrays, stacked on axis 1."""

@@ -18,6 +18,7 @@ from jax import lax
 
 from jax_msa.cuda import tuning
 from jax_msa.cuda.key_major.plan import Plan, pad
+from jax_msa.cuda.key_major.sorting import count_below, stable_order
 from jax_msa.cuda.runtime.kernel import Argument
 from jax_msa.kernels import abi
 from jax_msa.manual_axes import varying_like
@@ -43,6 +44,8 @@ class Round:
     sorted_edges: jax.Array
     buckets: abi.Buckets[jax.Array] | None = None
     """In a visit of a ring, which has only some of the lists' edges: those, by token."""
+    places: jax.Array | None = None
+    """In a list that `CachedOrder` made: each edge's place in the original."""
 
     def arguments(self, heads: int, key_heads: int) -> dict[str, Argument]:
         """The kernels' parameters, for `heads` groups of rows a token."""
@@ -95,6 +98,7 @@ class WorkList(Rounds):
 
     def __init__(self, plan: Plan, ranges: jax.Array | None, visibility: Visibility):
         super().__init__(plan, seen_keys(visibility, plan.keys))
+        self.is_sorted = ranges is not None
         if ranges is None:
             self._lists = None
             self._start, self._last = _bounds_by_span(plan, visibility)
@@ -109,8 +113,8 @@ class WorkList(Rounds):
             self._lists = ranges, *self._sort(ranges)
             self._spans = span_records(plan, self.key_limit)
             self._cta_ranges = (
-                self._balance(self._lists[1], plan.span_ctas, plan.step_edges),
-                self._balance(self._lists[1], plan.index_ctas, abi.ROWS),
+                _balance(plan, self._lists[1], plan.span_ctas, plan.step_edges),
+                _balance(plan, self._lists[1], plan.index_ctas, abi.ROWS),
             )
 
     def round(self, index: jax.Array) -> Round:
@@ -118,7 +122,7 @@ class WorkList(Rounds):
         if self._lists is not None:
             return Round(plan, index, self._spans, *self._cta_ranges, *self._lists)
         start, last = (
-            lax.dynamic_slice_in_dim(array, index * plan.round_spans, plan.round_spans)
+            lax.dynamic_slice_in_dim(array, index * plan.round_spans, plan.round_spans)[:, None]
             for array in (self._start, self._last)
         )
         ranges = _ranges(
@@ -133,47 +137,70 @@ class WorkList(Rounds):
         edges = stable_order(window_numbers(self.plan, ranges), window_count(self.plan))
         return jnp.take_along_axis(ranges, edges, 1, mode="promise_in_bounds"), edges
 
-    def _balance(self, ranges: jax.Array, ctas: int, step_edges: int) -> jax.Array:
-        """Where to cut each span's sorted edges into `ctas` ranges that take equally long."""
-        total = running_costs(self.plan, ranges, step_edges)
-        marks = total[:, -1:] * (_count(ctas) / ctas)
-        begins = CELL * (total[:, None] <= marks[..., None]).sum(2, dtype=jnp.int32)
-        end = (ranges >= 0).sum(1, dtype=jnp.int32)[:, None]
-        return jnp.concatenate([jnp.minimum(begins, end), end], axis=1)
+
+class CachedOrder(Rounds):
+    """A sorted list in order of *run*, a power of two of consecutive tokens, and then of window.
+
+    Thread blocks start in order, so those at work together keep to the rows of about one run.
+    """
+
+    def __init__(self, original: WorkList, run_length: int):
+        super().__init__(plan := original.plan, original.key_limit)
+        self._original, runs = original, plan.span_length // run_length
+        lists = original.round(jnp.int32(0))
+        run = (lists.sorted_edges & (plan.span_length - 1)) >> (run_length.bit_length() - 1)
+        self._places = stable_order(jnp.where(lists.sorted_ranges >= 0, run, runs), runs + 1)
+        self._ranges, self._edges = (
+            jnp.take_along_axis(each, self._places, 1, mode="promise_in_bounds")
+            for each in (lists.sorted_ranges, lists.sorted_edges)
+        )
+        self._cta_ranges = _balance(plan, self._ranges, runs * plan.span_ctas, plan.step_edges)
+
+    def round(self, index: jax.Array) -> Round:
+        return replace(
+            self._original.round(index),
+            cta_ranges=self._cta_ranges,
+            sorted_ranges=self._ranges,
+            sorted_edges=self._edges,
+            places=self._places,
+        )
+
+
+def _balance(plan: Plan, ranges: jax.Array, ctas: int, step_edges: int) -> jax.Array:
+    """Where to cut each span's sorted edges into `ctas` ranges that take equally long."""
+    total = running_costs(plan, ranges, step_edges)
+    begins = CELL * count_below(total, total[:, -1:] * (_count(ctas) / ctas))
+    end = (ranges >= 0).sum(1, dtype=jnp.int32)[:, None]
+    return jnp.concatenate([jnp.minimum(begins, end), end], axis=1)
 
 
 def window_count(plan: Plan) -> int:
     """How many values `window_numbers` can take.
 
     Blocks are disjoint, so of those that start in an aligned window only one reaches past it. Each
-    aligned window thus stands for two windows at most, however many documents there are.
+    aligned window thus stands for two windows at most, however many documents there are. Nothing
+    reaches past the last one, which leaves a number for the edges that have no keys.
     """
-    return 2 * -(-plan.keys // plan.block_size) + 1
+    return 2 * -(-plan.keys // plan.block_size)
 
 
 def window_numbers(plan: Plan, ranges: jax.Array) -> jax.Array:
     """The window that serves each range. Those with no keys get the greatest number."""
     size, first, length = plan.block_size, abi.range_first(ranges), abi.range_length(ranges)
-    window = 2 * (first // size) + (first % size + length > size)
+    window = 2 * _aligned_window(plan, ranges) + ((first & (size - 1)) + length > size)
     return jnp.where(ranges >= 0, window, window_count(plan) - 1)
 
 
-def stable_order(numbers: jax.Array, count: int) -> jax.Array:
-    """The places that sort each row of `numbers`, which are from 0 up to `count`."""
-    row = lax.broadcasted_iota(jnp.uint32, numbers.shape, 0)
-    place = lax.broadcasted_iota(jnp.int32, numbers.shape, 1)
-    # One flat, stable sort of unsigned keys is what XLA hands to its radix sort.
-    order = row * jnp.uint32(count) + numbers.astype(jnp.uint32)
-    if len(numbers) * count <= 2**16:  # The radix sort then makes half the passes.
-        order = order.astype(jnp.uint16)
-    return lax.sort_key_val(order.ravel(), place.ravel(), is_stable=True)[1].reshape(numbers.shape)
+def _aligned_window(plan: Plan, ranges: jax.Array) -> jax.Array:
+    """By a shift: for a division, XLA writes arrays of signs to memory."""
+    return abi.range_first(ranges) >> (plan.block_size.bit_length() - 1)
 
 
 def running_costs(plan: Plan, sorted_ranges: jax.Array, step_edges: int) -> jax.Array:
     """The estimated cost of each span's edges, up to the end of each cell."""
     size = plan.block_size
     ranges = pad(sorted_ranges, 1, -(-plan.capacity // CELL) * CELL, -1)
-    window = abi.range_first(ranges) // size
+    window = _aligned_window(plan, ranges)
     opens_window = window != jnp.pad(window[:, :-1], [(0, 0), (1, 0)], constant_values=-1)
     cost = 1 + tuning.MASK_COST * (abi.range_length(ranges) < size)
     cost = jnp.where(ranges >= 0, cost + tuning.WINDOW_STEPS * step_edges * opens_window, 0)
@@ -183,10 +210,11 @@ def running_costs(plan: Plan, sorted_ranges: jax.Array, step_edges: int) -> jax.
 
 def selected_ranges(plan: Plan, blocks: jax.Array, visibility: Visibility) -> jax.Array:
     """Each selected block's packed range, `[spans, slots, span_length]`."""
-    start, last = _bounds_by_span(plan, visibility)
-    blocks = plan.by_span(blocks, -1)
-    ranges = _ranges(plan, start[:, None] + blocks * plan.block_size, start, last)
-    return jnp.where(blocks >= 0, ranges, abi.NO_RANGE)
+    start, position = (each[..., None, None] for each in visibility)
+    ranges = _ranges(
+        plan, start + blocks * plan.block_size, start, jnp.minimum(position, plan.keys - 1)
+    )
+    return plan.by_span(jnp.where(blocks >= 0, ranges, abi.NO_RANGE), abi.NO_RANGE)
 
 
 def span_records(
@@ -219,8 +247,8 @@ def _bounds_by_span(plan: Plan, visibility: Visibility) -> tuple[jax.Array, jax.
 
 def _ranges(plan: Plan, first: jax.Array, start: jax.Array, last: jax.Array) -> jax.Array:
     """What tokens that see from `start` to `last` see of the blocks that begin at `first`."""
-    low = jnp.maximum(first, jnp.maximum(start, 0)[:, None])
-    high = jnp.minimum(first + (plan.block_size - 1), last[:, None])
+    low = jnp.maximum(first, jnp.maximum(start, 0))
+    high = jnp.minimum(first + (plan.block_size - 1), last)
     return jnp.where(low <= high, abi.pack_range(low, high - low + 1), abi.NO_RANGE)
 
 

@@ -13,7 +13,7 @@ from jax_msa.cuda import support
 from jax_msa.cuda.runtime import cache, elf, ffi, sources
 from jax_msa.kernels.abi import PANEL_BYTES
 
-_PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3"}
+_PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "int8": "s8"}
 _GEOMETRY = struct.Struct("<II")  # Threads and bytes of shared memory, cached after the cubin.
 
 

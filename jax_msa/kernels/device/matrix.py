@@ -39,7 +39,7 @@ def _extents(right: SmemTile) -> tuple[int, int]:
 
 
 def _depth(dtype: str) -> int:
-    return STEP_BYTES if dtype == "e4m3" else STEP_BYTES // 2
+    return STEP_BYTES if dtype in ("e4m3", "s8") else STEP_BYTES // 2
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class Wgmma:
     def start(self, left: Left, right: SmemTile, into: Registers | None = None) -> Registers:
         columns, steps = _extents(right)
         size = columns // 2
+        sum_type, name = (Int32, "s32") if self.dtype == "s8" else (Float32, "f32")
         lines = ["{.reg .b32 low; .reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
         for step in range(steps):
             lines.append(self._describe("b", size, right, step, along_rows=not right.transposed))
@@ -58,10 +59,11 @@ class Wgmma:
             if isinstance(left, SmemTile):
                 lines.append(self._describe("a", size + 1, left, step, along_rows=left.transposed))
                 layouts.insert(0, left.transposed)
-            flags = [into is not None or step > 0, 1, 1, *(layouts * (self.dtype != "e4m3"))]
+            flags = {"s8": [], "e4m3": [1, 1]}.get(self.dtype, [1, 1, *layouts])
+            flags.insert(0, into is not None or step > 0)
             lines.append(
                 f"wgmma.mma_async.sync.aligned.m64n{columns}k{_depth(self.dtype)}"
-                f".f32.{self.dtype}.{self.dtype} {vector(0, size)},"
+                f".{name}.{self.dtype}.{self.dtype} {vector(0, size)},"
                 f" {'a' if isinstance(left, SmemTile) else vector(size + 1 + 4 * step, 4)}, b,"
                 f" {', '.join(str(int(flag)) for flag in flags)};"
             )
@@ -71,8 +73,8 @@ class Wgmma:
             *([left.address >> 4] if isinstance(left, SmemTile) else left),
         ]
         if into is None:
-            into = Registers(Float32, size)
-            into.assign(asm(text, [Float32] * size, inputs))
+            into = Registers(sum_type, size)
+            into.assign(asm(text, [sum_type] * size, inputs))
         else:
             into.assign(asm(text, inputs=inputs, updated=list(into)))
         return into

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, Numeric, cute
+from cutlass import Boolean, Float32, Int32, Int64, Numeric, cute
 
 from jax_msa.kernels.abi import PANEL_BYTES
 from jax_msa.kernels.device.flow import when
@@ -61,14 +61,31 @@ class Global:
         instruction = f"st.global{'.cs' if streaming else ''}.{_words(len(words))}"
         self._write(instruction, words, only_if)
 
-    def accumulate(self, values: Sequence[Numeric], only_if: Boolean) -> None:
+    def accumulate(
+        self, values: Sequence[Numeric], only_if: Boolean | bool = True, policy: Int64 | None = None
+    ) -> None:
         """Atomically adds a vector of float32, or one 64-bit integer."""
         kind = "u64" if isinstance(values[0], Int64) else f"v{len(values)}.f32"
-        self._write(f"red.global.add.{kind}", values, only_if)
+        self._write(f"red.global.add.{kind}", values, only_if, policy)
 
-    def _write(self, instruction: str, values: Sequence[Numeric], only_if: Boolean | bool) -> None:
+    def _write(
+        self,
+        instruction: str,
+        values: Sequence[Numeric],
+        only_if: Boolean | bool,
+        policy: Int64 | None = None,
+    ) -> None:
         source = vector(2, len(values)) if len(values) > 1 else "$2"
-        asm(f"@$1 {instruction} [$0], {source};", inputs=[self.address, Boolean(only_if), *values])
+        inputs = [self.address, Boolean(only_if), *values]
+        if policy is not None:
+            instruction, source = f"{instruction}.L2::cache_hint", f"{source}, ${len(inputs)}"
+            inputs.append(policy)
+        asm(f"@$1 {instruction} [$0], {source};", inputs=inputs)
+
+
+def entry(scales: Global | Float32, index: Int32, only_if: Boolean | bool = True) -> Float32:
+    """An entry of an array of float32, for which a scalar may stand if all are equal."""
+    return (scales + index).load(Float32, only_if) if isinstance(scales, Global) else scales
 
 
 def load_shared(address: Int32, dtype: type[Numeric], count: int = 1) -> list[Numeric]:

@@ -142,6 +142,18 @@ def copy_contiguous(target: Int32, source: Global, size: Int32, filled: Barrier)
     asm(text, inputs=[target, source.address, size, filled.address])
 
 
+def add_contiguous(target: Global, source: Int32, size: int) -> None:
+    """Has TMA add `size` bytes of float16 in shared memory to those at `target`, atomically."""
+    text = f"cp.reduce.async.bulk.global.shared::cta.bulk_group.add.noftz.f16 [$0], [$1], {size};"
+    asm(text, inputs=[target.address, source])
+
+
+def finish_reading_shared() -> None:
+    """Waits until TMA has read the sources of all the warp's `add_contiguous`."""
+    asm("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;")
+    cute.arch.sync_warp()
+
+
 def copy_by_thread(target: Int32, source: Global, index: Int32, size: int, stride: int = 1) -> None:
     """Starts a `cp.async` of `size` bytes of row `index`, or of zeros if that is negative."""
     address = source.row(cutlass.max(index, 0), stride).address

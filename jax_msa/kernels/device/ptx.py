@@ -68,9 +68,10 @@ def divide(value: Int32, divisor: Int32 | int) -> tuple[Int32, Int32]:
     return quotient, value - quotient * divisor
 
 
-def maximum(a: Float32, b: Float32 | float) -> Float32:
+def maximum(a: Numeric, b: Numeric | float) -> Numeric:
     """The greater operand; if one is NaN, the other."""
-    return compute("max.f32", Float32, a, Float32(b))
+    dtype = type(a)
+    return compute("max.s32" if dtype is Int32 else "max.f32", dtype, a, dtype(b))
 
 
 def is_finite(value: Float32) -> Boolean:

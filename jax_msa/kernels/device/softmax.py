@@ -11,11 +11,11 @@ def exponentiate(scores: Registers, scale: Float32) -> tuple[list[Float32], list
 
     The shift makes a row's greatest result 1. `scale` is positive.
     """
-    shifts = [maximum * -scale for maximum in _row_maxima(scores)]
+    shifts = [maximum * -scale for maximum in row_maxima(scores)]
     return _exponentials(scores, scale, shifts), shifts
 
 
-def _row_maxima(scores: Registers) -> list[Float32]:
+def row_maxima(scores: Registers) -> list[Float32]:
     values = list(scores)
     return [
         ptx.across_quad(ptx.maximum, ptx.reduce(ptx.maximum, fragments.row_values(values, half)))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from cutlass import Float32, Int32
 
@@ -13,8 +14,9 @@ from jax_msa.kernels.device.pipeline import TensorMap
 from jax_msa.kernels.key_major import tiles
 from jax_msa.kernels.key_major.gradients import GradientKernel, KeySums, QueryGradient
 from jax_msa.kernels.key_major.head_sums import HeadSums
+from jax_msa.kernels.key_major.query_sums import QuerySums
 from jax_msa.kernels.key_major.span import DeviceWorkList, Span
-from jax_msa.kernels.key_major.stream import Sources, Step, Stream
+from jax_msa.kernels.key_major.stream import ListOrder, Sources, Step, Stream
 
 
 @dataclass(frozen=True)
@@ -34,16 +36,27 @@ class Backward(GradientKernel):
         delta: Global,
         scale: Float32,
         length: Int32,
-        accumulator_scales: Global,
+        accumulator_scales: Global | Float32,
         partials: Global,
         key_sums: Global,
         dscore_scales: Global | None = None,
         teacher: Global | None = None,
+        streams_rows: Int32 | None = None,
+        is_reordered: Int32 | None = None,
+        places: Global | None = None,
+        **adding: Any,
     ) -> None:
-        """`dscore_scales`, `[B, length]`, has for each key a factor that fits dS into float16."""
+        """`dscore_scales`, `[B, length]`, has for each key a factor that fits dS into float16.
+
+        With the fields of `QuerySumsArguments` it adds dQ in place, and takes those of `ListOrder`.
+        """
         head_sums = HeadSums(self, shared) if teacher else None
-        d_query = QueryGradient(self, shared)
-        stream = self.stream(shared, Sources([key, value], [query, d_out], [lse, delta]))
+        sums = QuerySums(work, self.head_size, self.group, key_sums, **adding) if adding else None
+        d_query = QueryGradient(self, shared, sums)
+        scalars = [lse, delta, sums.factors] if sums else [lse, delta]
+        order = ListOrder(streams_rows != 0, is_reordered != 0, places) if places else None
+        sources = Sources([key, value], [query, d_out], scalars, query_sums=sums, order=order)
+        stream = self.stream(shared, sources)
         consume = partial(
             self._consume,
             stream=stream,
@@ -52,7 +65,7 @@ class Backward(GradientKernel):
             dscore_scales=dscore_scales,
             d_query=d_query,
             partials=partials,
-            key_sums=KeySums(key_sums, accumulator_scales, length),
+            key_sums=KeySums(key_sums, accumulator_scales, length, stream.passing_policy),
             head_sums=head_sums,
             teacher=teacher,
         )

@@ -9,7 +9,14 @@ from jax_msa.kernels.abi import ROWS, pack_range, range_first, range_length
 from jax_msa.kernels.device import ptx
 from jax_msa.kernels.device.flow import when
 from jax_msa.kernels.device.memory import Global, SmemTile, async_proxy_fence, store_shared
-from jax_msa.kernels.device.pipeline import Barrier, TensorMap, copy_by_thread, finish_thread_copies
+from jax_msa.kernels.device.pipeline import (
+    Barrier,
+    TensorMap,
+    copy_by_thread,
+    eviction_policy,
+    finish_reading_shared,
+    finish_thread_copies,
+)
 from jax_msa.kernels.key_major.span import DeviceWorkList, Span
 from jax_msa.kernels.key_major.stream import (
     BOUNDS,
@@ -40,7 +47,8 @@ class Run:
 class _Row:
     """One of the two rows of a step that a lane gathers."""
 
-    def __init__(self, index: Int32, run: Run, group: int, work: DeviceWorkList, span: Span):
+    def __init__(self, index: Int32, run: Run, stream: Stream, work: DeviceWorkList, span: Span):
+        group = stream.group
         place, self.head = ptx.divide(index, group)
         self.index = index
         self.fits = place < ROWS // group
@@ -53,6 +61,10 @@ class _Row:
         self.partial_row = ptx.where(self.used, edge * group + self.head, -1)
         source = span.first_row(edge & (work.span_length - 1), group) + self.head
         self.source = self.scalar_source = ptx.where(self.used, source, _ZEROS)
+        if order := stream.sources.order:  # For edge number `index`, not for this row.
+            is_listed = order.is_reordered & (index < run.edges)
+            listed = span.read(order.places, run.cursor + index, is_listed)
+            self.teacher_row = ptx.where(is_listed, listed, run.cursor + index)
 
     def blank_unless_finite(self, lse: Global, only_if: Boolean) -> None:
         """Reads the row as zeros if its LSE is not finite, as it is if the row holds NaN.
@@ -67,9 +79,7 @@ class _Row:
 def gather(stream: Stream, work: DeviceWorkList, span: Span, number: Int32, run: Run) -> None:
     """Fills the stage of step `number` with a run of edges."""
     sources = stream.sources
-    rows = [
-        _Row(ptx.fresh_lane() + first, run, stream.group, work, span) for first in (0, ptx.WARP)
-    ]
+    rows = [_Row(ptx.fresh_lane() + first, run, stream, work, span) for first in (0, ptx.WARP)]
     whole_window, needs_mask = pack_range(run.window, stream.block_size), Boolean(False)
     for row in rows:
         needs_mask |= row.fits & (row.keys != whole_window)
@@ -88,7 +98,7 @@ def gather(stream: Stream, work: DeviceWorkList, span: Span, number: Int32, run:
         for source, tile, corner in _boxes(stream, step, rows):
             source.prefetch_tile(tile, corner)
 
-    stream.released.wait_for_reuse(number)
+    vacate(stream, span, number)
     expected_bytes = step.teacher.size if sources.teacher else 0
     with when(ptx.lane() == 0):
         store_shared(stream.metadata(number), header)
@@ -97,14 +107,30 @@ def gather(stream: Stream, work: DeviceWorkList, span: Span, number: Int32, run:
     if by_tma:
         expected_bytes += _copy_by_tma(stream, step, rows, filled)
         _store_metadata(stream, step, rows)
-        if sources.scalars:
-            filled.track_thread_copies()
     else:
         _store_metadata(stream, step, rows)
         _copy_by_threads(stream, step, rows)
+    if not (by_tma or stream.consumers_fence_rows):
         finish_thread_copies()
         async_proxy_fence()
+    elif sources.scalars or not by_tma:
+        filled.track_thread_copies()
     filled.arrive_each(expected_bytes)
+
+
+def vacate(stream: Stream, span: Span, number: Int32) -> None:
+    """Waits for the stage of step `number`, and adds to the sums any dQ that was left in it."""
+    stream.released.wait_for_reuse(number)
+    if not (sums := stream.sources.query_sums):
+        return
+    stage, edges = Step(stream, number, Header(*[Int32(0)] * 4)), ROWS // stream.group
+    for first in range(0, edges, ptx.WARP):
+        edge = ptx.fresh_lane() + first
+        with when((number >= stream.schedule.stages) & (edge < edges)):
+            row = edge * stream.group
+            with when(stage.factor(row) != 0.0):
+                sums.add(span, stage.rows[0], row, stage.partial_row(row))
+    finish_reading_shared()
 
 
 def _store_metadata(stream: Stream, step: Step, rows: list[_Row]) -> None:
@@ -117,6 +143,8 @@ def _store_metadata(stream: Stream, step: Step, rows: list[_Row]) -> None:
         for table, scalars in enumerate(stream.sources.scalars):
             target = metadata + SCALARS + 4 * (ROWS * table + row.index)
             copy_by_thread(target, scalars, row.scalar_source, 4)
+        if stream.sources.order:
+            store_shared(metadata + stream.teacher_table + 4 * row.index, [row.teacher_row])
 
 
 def _boxes(
@@ -132,19 +160,22 @@ def _boxes(
 
 def _copy_by_tma(stream: Stream, step: Step, rows: list[_Row], filled: Barrier) -> int:
     """Starts the copy of a box for each edge. Returns the bytes that `filled` will count."""
+    order = stream.sources.order
+    policy = eviction_policy(order.streams_rows) if order else None
     for source, tile, corner in _boxes(stream, step, rows):
-        source.copy_tile(tile, corner, filled)
+        source.copy_tile(tile, corner, filled, policy)
     return (ROWS - ROWS % stream.group) * sum(tile.row_bytes for tile in step.rows)
 
 
 def _copy_by_threads(stream: Stream, step: Step, rows: list[_Row]) -> None:
-    """Starts `cp.async` of 16 bytes a lane, a few whole rows at a time."""
-    chunks = stream.head_size // 8
-    offset, chunk = ptx.divide(ptx.fresh_lane(), chunks)
-    for first in range(0, ROWS, ptx.WARP // chunks):
+    """Starts `cp.async` of 16 bytes a lane: four rows at a time, and of those a panel at a time."""
+    offset, chunk = ptx.divide(ptx.fresh_lane(), 8)
+    for first in range(0, ROWS, 4):
         half, lane = divmod(first, ptx.WARP)
         index = Int32(cute.arch.shuffle_sync(rows[half].source, lane + offset))
         for source, tile in zip(stream.sources.rows, step.rows, strict=True):
             assert isinstance(source, Global)
-            target = tile.panel(chunk >> 3).chunk(first + offset, chunk & 7)
-            copy_by_thread(target, source + 8 * chunk, index, 16, stride=stream.head_size)
+            for panel in range(tile.panels):
+                target = tile.panel(panel).band(first // 8, 8).chunk(first % 8 + offset, chunk)
+                own = source + 8 * chunk + 64 * panel
+                copy_by_thread(target, own, index, 16, stride=stream.head_size)

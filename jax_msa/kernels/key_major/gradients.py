@@ -4,7 +4,9 @@ Their matrices of scores are transposed, 64 keys by the step's rows, so that the
 accumulate in registers over a whole window.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64
@@ -14,6 +16,7 @@ from jax_msa.kernels.device import fragments, ptx
 from jax_msa.kernels.device.flow import Registers, either, when
 from jax_msa.kernels.device.memory import Global, SharedMemory, SmemTile, async_proxy_fence
 from jax_msa.kernels.device.pipeline import named_barrier_arrive, named_barrier_sync
+from jax_msa.kernels.key_major.query_sums import QuerySums
 from jax_msa.kernels.key_major.span import DeviceWorkList, Span
 from jax_msa.kernels.key_major.stream import Step
 from jax_msa.kernels.key_major.streaming_kernel import StreamingKernel
@@ -49,12 +52,14 @@ class KeySums(NamedTuple):
     """The array to which thread blocks add the gradients of keys, and of values if there are any.
 
     It is `[B, 1 or 2, length, heads, head_size]`, and `scales`, `[B, 1 or 2, length]`, has each
-    key's factor. In deterministic mode it holds 64-bit integers, which add up in any order.
+    key's factor. A scalar is that of every key, and leaves the values unscaled. In deterministic
+    mode the array holds 64-bit integers, which add up in any order.
     """
 
     array: Global
-    scales: Global
+    scales: Global | Float32
     length: Int32
+    policy: Callable[[], Int64 | None]
 
 
 @dataclass(frozen=True)
@@ -81,25 +86,37 @@ class GradientKernel(StreamingKernel):
         width, add = self.head_size * words, _add_integers if self.deterministic else _add_floats
         for index, accumulator in enumerate(accumulators):
             plane = span.batch * len(accumulators) + index
-            scales = portion.per_key(sums.scales.row(plane, sums.length), window)
+            if isinstance(sums.scales, Global):
+                scales = portion.per_key(sums.scales.row(plane, sums.length), window)
+            else:
+                scales = [Float32(1.0) if index else sums.scales] * 2
             for half, key in enumerate(portion.own_keys(window)):
                 row = sums.array.row(plane * sums.length + key, span.key_heads * width)
                 row += span.key_head * width + portion.slice * (portion.channels * words)
                 values = fragments.row_values(list(accumulator), half)
-                add(row, [value * scales[half] for value in values], key >= 0)
+                add(row, [value * scales[half] for value in values], key >= 0, sums.policy())
 
 
-def _add_floats(row: Global, values: list[Float32], only_if: Boolean) -> None:
-    for first in range(0, len(values), 4):
-        four, column = fragments.widen(values[first : first + 2], values[first + 2 : first + 4])
-        (row + column + 4 * first).accumulate(four, only_if)
+def _add_floats(row: Global, values: list[Float32], only_if: Boolean, policy: Int64 | None) -> None:
+    """All the shuffles come first, and overlap: ptxas gives a conditional `red` a branch."""
+    widened = [
+        fragments.widen(values[first : first + 2], values[first + 2 : first + 4])
+        for first in range(0, len(values), 4)
+    ]
+    with when(only_if):
+        for index, (four, _) in enumerate(widened):
+            (row + widened[0][1] + 16 * index).accumulate(four, policy=policy)
 
 
-def _add_integers(row: Global, values: list[Float32], only_if: Boolean) -> None:
+def _add_integers(
+    row: Global, values: list[Float32], only_if: Boolean, policy: Int64 | None
+) -> None:
     """In each run of eight columns the even ones come first, so that a quad fills a sector."""
     row += 2 * (ptx.fresh_lane() & 3)
     for index, value in enumerate(values):
-        (row + 8 * index).accumulate([ptx.compute("cvt.rni.s64.f32", Int64, value)], only_if)
+        (row + 8 * index).accumulate(
+            [ptx.compute("cvt.rni.s64.f32", Int64, value)], only_if, policy
+        )
 
 
 class QueryGradient:
@@ -108,10 +125,13 @@ class QueryGradient:
     It sums over all of the window's keys, so dS passes through shared memory. Consumers that hold
     different keys take turns at the product, and the one that is free goes on to the next step.
     Each buffer of dS has a named barrier, whose id is one more than the buffer's index.
+
+    With `sums`, dQ replaces the step's queries in their stage, and the stage's gatherer has TMA add
+    it. A second barrier for each stage tells when no product reads those queries any more.
     """
 
-    def __init__(self, kernel: GradientKernel, shared: SharedMemory):
-        self._kernel, self._schedule = kernel, kernel.schedule
+    def __init__(self, kernel: GradientKernel, shared: SharedMemory, sums: QuerySums | None):
+        self._kernel, self._schedule, self._sums = kernel, kernel.schedule, sums
         self._buffers = shared.tile(kernel.block_size, PANEL_BYTES, self._schedule.dscore_buffers)
 
     def store_dscores(self, d_scores: list[Int32], step: Step, portion: Portion) -> None:
@@ -126,11 +146,14 @@ class QueryGradient:
 
         `partials` is the span's part of the array.
         """
-        either(
-            portion.band == self._owner(step),
-            lambda: self._multiply(step, portion, partials),
-            step.release,
-        )
+
+        def leave_to_owner() -> None:
+            if self._sums:
+                named_barrier_arrive(self._queries_barrier(step), self._schedule.key_bands)
+            step.release()
+
+        is_owner = portion.band == self._owner(step)
+        either(is_owner, lambda: self._multiply(step, portion, partials), leave_to_owner)
 
     def _multiply(self, step: Step, portion: Portion, partials: Global) -> None:
         kernel, schedule, index = self._kernel, self._schedule, self._buffer_index(step, portion)
@@ -144,14 +167,47 @@ class QueryGradient:
         if not schedule.releases_early:
             targets = step.partial_rows()
         kernel.matrix.finish(sums)
+
+        def write_partial(half: int) -> None:
+            words = ptx.pack(kernel.dtype, fragments.row_values(list(sums), half))
+            row = partials.row(targets[half], kernel.head_size) + portion.slice * portion.channels
+            fragments.store_partial(row, words, targets[half] >= 0)
+
+        if self._sums:
+            self._leave_in_stage(self._sums, step, sums, targets, write_partial)
+            return
         if schedule.releases_early:  # There is one buffer, which the next step will overwrite.
             named_barrier_sync(1 + index, schedule.key_bands)
         else:
             step.release()
-        for half, target in enumerate(targets):
-            words = ptx.pack(kernel.dtype, fragments.row_values(list(sums), half))
-            row = partials.row(target, kernel.head_size) + portion.slice * portion.channels
-            fragments.store_partial(row, words, target >= 0)
+        for half in range(2):
+            write_partial(half)
+
+    def _leave_in_stage(
+        self,
+        sums: QuerySums,
+        step: Step,
+        d_query: Registers,
+        targets: list[Int32],
+        write_partial: Callable[[int], None],
+    ) -> None:
+        assert self._schedule.channel_slices == 1
+        assert not self._schedule.releases_early
+        rows = [16 * ptx.warp() + (ptx.fresh_lane() >> 2) + 8 * half for half in range(2)]
+        factors = [step.factor(row) for row in rows]
+        named_barrier_sync(self._queries_barrier(step), self._schedule.key_bands)
+
+        def leave(half: int) -> None:
+            values = [each * factors[half] for each in fragments.row_values(list(d_query), half)]
+            sums.leave(step.rows[0], rows[half], targets[half], values)
+
+        for half in range(2):
+            either(factors[half] != 0.0, partial(leave, half), partial(write_partial, half))
+        async_proxy_fence()
+        step.release()
+
+    def _queries_barrier(self, step: Step) -> Int32:
+        return 1 + self._schedule.stages + step.stage
 
     def _buffer_index(self, step: Step, portion: Portion) -> Int32 | int:
         if self._schedule.releases_early:

@@ -55,6 +55,6 @@ class HeadSums:
             edge = 4 * index + (ptx.lane() >> 2)
             left, right = [transposed[index]], [transposed[index + 1]]
             keys, column = fragments.widen(left, right, kernel.recomputes)
-            row = teacher.row(step.cursor + edge, kernel.block_size)
+            row = teacher.row(step.teacher_row(edge), kernel.block_size)
             row += ROWS * band + 16 * ptx.warp() + column
-            row.store(keys, (edge < step.edges) & only_if)
+            row.store(keys, (edge < step.edges) & only_if, streaming=step.adds_dq)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from cutlass import Float32, Int32
 
@@ -12,6 +13,7 @@ from jax_msa.kernels.device.memory import Global, SharedMemory
 from jax_msa.kernels.device.pipeline import TensorMap
 from jax_msa.kernels.key_major import tiles
 from jax_msa.kernels.key_major.gradients import GradientKernel, KeySums, QueryGradient
+from jax_msa.kernels.key_major.query_sums import QuerySums
 from jax_msa.kernels.key_major.span import DeviceWorkList, Span
 from jax_msa.kernels.key_major.stream import Sources, Step, Stream
 
@@ -33,13 +35,17 @@ class IndexBackward(GradientKernel):
         scale: Float32,
         teacher_scale: Float32,
         length: Int32,
-        accumulator_scales: Global,
+        accumulator_scales: Global | Float32,
         partials: Global,
         key_sums: Global,
+        **adding: Any,
     ) -> None:
-        """`teacher_scale` turns `teacher` into probabilities."""
-        d_query = QueryGradient(self, shared)
-        stream = self.stream(shared, Sources([index_key], [index_query], [lse, d_loss], teacher))
+        """`teacher_scale` turns `teacher` into probabilities. `adding` is as in `Backward`."""
+        sums = QuerySums(work, self.head_size, self.group, key_sums, **adding) if adding else None
+        d_query = QueryGradient(self, shared, sums)
+        scalars = [lse, d_loss, sums.factors] if sums else [lse, d_loss]
+        sources = Sources([index_key], [index_query], scalars, teacher, query_sums=sums)
+        stream = self.stream(shared, sources)
         consume = partial(
             self._consume,
             stream=stream,
@@ -48,7 +54,7 @@ class IndexBackward(GradientKernel):
             teacher_scale=teacher_scale,
             d_query=d_query,
             partials=partials,
-            key_sums=KeySums(key_sums, accumulator_scales, length),
+            key_sums=KeySums(key_sums, accumulator_scales, length, stream.passing_policy),
         )
         self.run(stream, work, consume)
 

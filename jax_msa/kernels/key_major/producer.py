@@ -15,7 +15,7 @@ from jax_msa.kernels.abi import ROWS, range_first, range_length
 from jax_msa.kernels.device import ptx
 from jax_msa.kernels.device.flow import Registers, Variable, repeat_while, when
 from jax_msa.kernels.device.memory import store_shared
-from jax_msa.kernels.key_major.gather import Run, gather
+from jax_msa.kernels.key_major.gather import Run, gather, vacate
 from jax_msa.kernels.key_major.span import DeviceWorkList, Span
 from jax_msa.kernels.key_major.stream import NO_WINDOW, Header, Stream
 
@@ -45,7 +45,7 @@ class Producer:
                 corner = [span.batch, run.window, span.key_head * stream.head_size]
                 with when(ptx.lane() == 0):
                     for source, tile in zip(stream.sources.keys, stream.keys, strict=True):
-                        source.copy_tile(tile.copy(buffer), corner, filled)
+                        source.copy_tile(tile.copy(buffer), corner, filled, stream.passing_policy())
 
     def _gather_steps(self, warp: Int32) -> None:
         stream, size = self._stream, self._step_edges
@@ -59,9 +59,9 @@ class Producer:
                 gather(stream, self._work, self._span, own.value, step)
                 own.value += stream.schedule.gatherers
             walked.value += ptx.divide(run.edges + (size - 1), size)[0]
+        vacate(stream, self._span, own.value)
         # An end-of-stream sentinel for each consumer that takes turns, or one for all.
         with when(own.value < walked.value + stream.schedule.stride):
-            stream.released.wait_for_reuse(own.value)
             with when(ptx.lane() == 0):
                 header = Header(self._window_number.value + 1, Int32(NO_WINDOW), Int32(0), Int32(0))
                 store_shared(stream.metadata(own.value), header)

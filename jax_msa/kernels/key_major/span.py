@@ -31,7 +31,8 @@ class Span:
         self.key_head, _ = ptx.divide(self._head, work.heads_per_key)
         self.key_heads, _ = ptx.divide(work.heads, work.heads_per_key)
         self._list_offset = Int64(record.list_row) * Int64(work.capacity)
-        self.scratch_offset = (index * parts + part) * work.capacity
+        self.scratch_number = index * parts + part
+        self.scratch_offset = self.scratch_number * work.capacity
         """Where the span's edges start in the round's scratch arrays."""
 
     def cta_range(self) -> tuple[Int32, Int32]:

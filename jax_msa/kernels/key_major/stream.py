@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cutlass import Boolean, Float32, Int32, Uint32
+from cutlass import Boolean, Float32, Int32, Int64, Uint32
 
 from jax_msa.kernels.abi import ROWS
 from jax_msa.kernels.device import fragments, ptx
@@ -22,12 +22,14 @@ from jax_msa.kernels.device.memory import (
     load_shared,
     store_shared,
 )
-from jax_msa.kernels.device.pipeline import StageBarriers, TensorMap
+from jax_msa.kernels.device.pipeline import StageBarriers, TensorMap, eviction_policy
+from jax_msa.kernels.key_major.query_sums import QuerySums
 from jax_msa.kernels.key_major.tiles import METADATA_BYTES, Schedule
 
 # A stage's metadata is a `Header`, and then tables with an entry for each row. These are their byte
 # offsets: the row of the partial results that it writes (int32, or -1), the keys of the window that
 # it sees (the first in the low byte, their number in the high), and each of its scalars (float32).
+# With a `ListOrder`, a last table has each edge's row in the teacher.
 PARTIAL_ROWS, BOUNDS, SCALARS = 16, 16 + 4 * ROWS, METADATA_BYTES
 NO_WINDOW = -(2**31)
 MASKED = 256
@@ -47,6 +49,17 @@ class Header(NamedTuple):
     """The number of edges, plus `MASKED`."""
 
 
+class ListOrder(NamedTuple):
+    """How `backward`'s list of edges was fitted to the L2 cache."""
+
+    streams_rows: Boolean
+    """Whether the sums of dQ fill that cache, so that the rows should be first to leave it."""
+    is_reordered: Boolean
+    """Whether the index branch, which reads the teacher, has the edges in another order."""
+    places: Global
+    """If so, a list of each edge's place in that order."""
+
+
 @dataclass(frozen=True)
 class Sources:
     """What a kernel streams."""
@@ -61,6 +74,9 @@ class Sources:
     """The teacher's probabilities, a row for each edge in sorted order."""
     loads_keys: bool = False
     """Whether the kernel copies keys to registers itself, whatever the matrix instruction."""
+    query_sums: QuerySums | None = None
+    """Where the dQ goes that a gradient kernel leaves in a stage. Its factors end `scalars`."""
+    order: ListOrder | None = None
 
 
 class Stream:
@@ -80,13 +96,18 @@ class Stream:
         self.sources, self.schedule = sources, schedule
         self.head_size, self.block_size, self.group = head_size, block_size, group
         tma_rows = isinstance(sources.rows[0], TensorMap)
-        self._fence_stages = sources.teacher is not None or (ldmatrix_operands and tma_rows)
+        # A gradient kernel's fence for dS also follows its reads of the teacher.
+        self._fence_stages = bool(sources.teacher) and not schedule.cooperative
+        self._fence_stages |= ldmatrix_operands and (tma_rows or bool(sources.teacher))
+        self.consumers_fence_rows = not (tma_rows or schedule.cooperative)
+        """Threads' copies need a proxy fence. A gatherer with several stages does not wait."""
         self._fence_keys = sources.loads_keys or ldmatrix_operands
         stages, buffers = schedule.stages, schedule.key_buffers
         self.keys = [shared.tile(block_size, 2 * head_size, buffers) for _ in sources.keys]
         self.rows = [shared.tile(ROWS, 2 * head_size, stages) for _ in sources.rows]
         self.teacher = shared.tile(ROWS, 2 * block_size, stages if sources.teacher else 0)
-        self._metadata_bytes = SCALARS + 4 * ROWS * len(sources.scalars)
+        self.teacher_table = SCALARS + 4 * ROWS * len(sources.scalars)
+        self._metadata_bytes = self.teacher_table + 4 * ROWS * bool(sources.order)
         self._metadata = shared.allocate(self._metadata_bytes * stages)
         self.filled = StageBarriers(shared, stages, arrivals=ptx.WARP)
         readers = ptx.WARPGROUP * schedule.consumers // schedule.stride
@@ -101,6 +122,10 @@ class Stream:
 
     def metadata(self, step: Int32) -> Int32:
         return self._metadata + ptx.divide(step, self.schedule.stages)[1] * self._metadata_bytes
+
+    def passing_policy(self) -> Int64 | None:
+        """For keys and their gradients, which should not push dQ's sums out of the L2 cache."""
+        return eviction_policy(streaming=True) if self.sources.query_sums else None
 
     def release_stage(self, step: Int32) -> None:
         _order_reads_before_tma(self._fence_stages)
@@ -171,14 +196,29 @@ class Step:
         self.rows: list[SmemTile] = [tile.copy(self.stage) for tile in stream.rows]
         self.teacher = stream.teacher.copy(self.stage)
         self._metadata = stream.metadata(number)
+        self.adds_dq = stream.sources.query_sums is not None
 
     def release(self) -> None:
         self._stream.release_stage(self.number)
 
+    def partial_row(self, row: Int32) -> Int32:
+        """Where a row goes in the span's partial results; negative if it is unused."""
+        return load_shared(self._metadata + PARTIAL_ROWS + 4 * row, Int32)[0]
+
     def partial_rows(self) -> list[Int32]:
-        """Where the thread's two rows go in the span's partial results; negative if unused."""
-        table = self._metadata + PARTIAL_ROWS
-        return [load_shared(table + 4 * fragments.own_row(half), Int32)[0] for half in range(2)]
+        """That of each of the thread's two rows."""
+        return [self.partial_row(fragments.own_row(half)) for half in range(2)]
+
+    def teacher_row(self, edge: Int32) -> Int32:
+        """Where one of the step's edges goes in the span's teacher."""
+        if not self._stream.sources.order:
+            return self.cursor + edge
+        return load_shared(self._metadata + self._stream.teacher_table + 4 * edge, Int32)[0]
+
+    def factor(self, row: Int32) -> Float32:
+        """What scales a row's dQ for the sums; zero if the row is unused or writes a partial."""
+        table = self._metadata + SCALARS + 4 * ROWS * (len(self._stream.sources.scalars) - 1)
+        return load_shared(table + 4 * row, Float32)[0]
 
     def column_scalars(self, source: int) -> list[Float32]:
         """For a matrix of keys by rows: the scalar of the row of each of the thread's values."""
@@ -230,4 +270,6 @@ class _Position:
     def _await(self) -> None:
         stream, number = self._stream, self._number.value
         stream.filled[number].wait()
+        if stream.consumers_fence_rows:
+            async_proxy_fence()
         self._header.assign(load_shared(stream.metadata(number), Int32, 4))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from cutlass import Float32, Int32, Int64, Uint32
 
-from jax_msa.kernels.abi import ROWS
+from jax_msa.kernels.abi import ESTIMATE_SHIFT, NO_ENTRY, ROWS
 from jax_msa.kernels.base import DeviceKernel
 from jax_msa.kernels.device import fragments, ptx
 from jax_msa.kernels.device.flow import Registers, Variable, when
@@ -109,10 +109,11 @@ class Scorer:
 
     def _hide_absent_keys(self, products: Registers, first: Int32, keys: Int32) -> None:
         """A block may reach past either end of a shard's keys."""
+        lowest = NO_ENTRY >> ESTIMATE_SHIFT if self._kernel.dtype == "s8" else -ptx.INFINITY
         with when((first < 0) | (first + self._kernel.width > keys)):
             for index, product in enumerate(products):
                 present = Uint32(first + fragments.own_column(index)) < Uint32(keys)
-                products[index] = ptx.where(present, product, -ptx.INFINITY)
+                products[index] = ptx.where(present, product, lowest)
 
 
 class RegisterScorer(Scorer):
@@ -125,7 +126,9 @@ class RegisterScorer(Scorer):
         super().begin(consumer, queries)
         self._queries = queries
         # `mma.sync` waits for its own loads, so there both consumers multiply at once.
-        alternate = self._kernel.consumers == 2 and self._kernel.instruction == "wgmma"
+        # So they do in 8 bits, where a product is too brief to hide the other's ranking.
+        kernel = self._kernel
+        alternate = kernel.consumers == 2 and kernel.instruction == "wgmma" and kernel.dtype != "s8"
         self._turns = Turns(consumer) if alternate else None
 
     def end(self) -> None:
@@ -138,7 +141,7 @@ class RegisterScorer(Scorer):
         kernel, block = self._kernel, self._stage(use)
         self._filled[use].wait()
         # `mma.sync` is bound by reading keys into registers, so the bands share each read.
-        together = 1 if kernel.instruction == "wgmma" else kernel.bands
+        together = 1 if kernel.instruction == "wgmma" and kernel.dtype != "s8" else kernel.bands
         for first in range(0, kernel.bands, together):
             queries = self._queries[first : first + together]
             for part in range(kernel.block_size // kernel.width):
@@ -146,8 +149,8 @@ class RegisterScorer(Scorer):
                     results = kernel.matrix.start_each(queries, block.band(part, kernel.width).T)
                 if first == part == 0:
                     meanwhile()
-                kernel.matrix.finish(*results)
                 for band, products in enumerate(results, first):
+                    kernel.matrix.finish(products, pending=first + together - 1 - band)
                     # Left free to overlap the parts, ptxas would spill.
                     if kernel.width < ROWS or kernel.row_bytes > 256:
                         products.assign(ptx.scheduling_fence(list(products)))

@@ -5,18 +5,19 @@ past them. Where queries are few, several thread blocks divide those blocks betw
 `merge_lists` joins their results.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from jax_msa.kernels.abi import ROWS
+from jax_msa.kernels.abi import ROWS, block_mask
 from jax_msa.kernels.device import fragments, ptx
 from jax_msa.kernels.device.flow import Registers, Variable
 from jax_msa.kernels.device.memory import Global, SharedMemory
 from jax_msa.kernels.device.pipeline import TensorMap, eviction_policy, specialize
-from jax_msa.kernels.selection.ranking import Ranking, own_peak
+from jax_msa.kernels.selection.ranking import Ranking, Shortlist, own_peak
 from jax_msa.kernels.selection.rows import NO_DOCUMENT, Problem, Rows
 from jax_msa.kernels.selection.scoring import RegisterScorer, Scorer, ScoringKernel
 from jax_msa.kernels.selection.tcgen05_scoring import Tcgen05Scorer
@@ -26,7 +27,9 @@ CACHED_KEY_BYTES = 40 << 20
 
 
 @dataclass(frozen=True)
-class Select(ScoringKernel):
+class ListingKernel(ScoringKernel):
+    """Scores blocks, and offers each to its query's list."""
+
     count: int
 
     @property
@@ -35,26 +38,25 @@ class Select(ScoringKernel):
             return 216
         return 240 if self.count > 32 else 232 if self.rows == 256 else 224
 
-    def trace(
+    def scan(
         self,
         shared: SharedMemory,
-        *,
         index_query: Global,
         index_key: TensorMap,
-        scores: Global,
-        blocks: Global,
-        **problem: Any,
+        problem: Problem,
+        make_list: Callable[[], Ranking | Shortlist],
+        write: Callable[[Any, Int32, Boolean], None],
     ) -> None:
-        """Takes the fields of `Problem` too. The results are `[B, T, heads, splits, count]`."""
+        """`write` gets a lane's list, the place of its row, and whether to store it."""
         scorer = (Tcgen05Scorer if self.instruction == "tcgen05" else RegisterScorer)(self, shared)
-        rows = Rows(Problem(**problem), self.rows, self.block_size)
+        rows, keys = Rows(problem, self.rows, self.block_size), problem.keys
+
+        def consume(consumer: Int32) -> None:
+            write(*self._consume(scorer, rows, consumer, index_query, keys, make_list))
+
         specialize(
-            lambda: scorer.produce(
-                index_key, lambda: self._corners(rows), self._key_policy(problem["keys"])
-            ),
-            lambda consumer: self._consume(
-                scorer, rows, consumer, index_query, problem["keys"], scores, blocks
-            ),
+            lambda: scorer.produce(index_key, lambda: self._corners(rows), self._key_policy(keys)),
+            consume,
             self.consumers,
             self._consumer_registers,
             self.ctas_per_sm,
@@ -82,9 +84,8 @@ class Select(ScoringKernel):
         consumer: Int32,
         index_query: Global,
         keys: Int32,
-        scores: Global,
-        blocks: Global,
-    ) -> None:
+        make_list: Callable[[], Ranking | Shortlist],
+    ) -> tuple[Ranking | Shortlist, Int32, Boolean]:
         bands = self.bands
 
         def row(band: Int32 | int, half: Int32 | int) -> Int32:
@@ -101,12 +102,11 @@ class Select(ScoringKernel):
             sources = [index_query.row(i, self.row_bytes // index_query.itemsize) for i in places]
             operands.append(fragments.load_global(sources, self.row_bytes, present))
         scorer.begin(consumer, operands)
-        ranking = Ranking(self.count)
-        peaks, scored, last = Registers(Float32, 2 * bands, 0.0), Variable(0), Variable(0)
+        ranking, scored, last = make_list(), Variable(0), Variable(0)
+        peaks = Registers(Int32 if self.dtype == "s8" else Float32, 2 * bands, 0)
 
         def rank() -> None:
-            score = ptx.maximum(own_peak(list(peaks)), ptx.LEAST_FINITE)
-            ranking.offer(ptx.where(scored.value <= last.value, score, -ptx.INFINITY), scored.value)
+            ranking.offer(own_peak(list(peaks)), scored.value, scored.value <= last.value)
 
         for start, candidates in rows.documents():
             own_start, own_last = rows.candidates(ranked_row())
@@ -118,8 +118,51 @@ class Select(ScoringKernel):
         scorer.end()
 
         place, present = rows.locate(ranked_row())
-        writes = present & ((ptx.lane() & 3) < 2 * bands)
-        own_list = place * cute.arch.grid_dim()[1] + cute.arch.block_idx()[1]
-        for array, values in ((scores, ranking.scores), (blocks, ranking.blocks)):
-            for index, value in enumerate(values):
-                (array.row(own_list, self.count) + index).store([value], writes)
+        return ranking, place, present & ((ptx.lane() & 3) < 2 * bands)
+
+
+@dataclass(frozen=True)
+class Select(ListingKernel):
+    def trace(
+        self,
+        shared: SharedMemory,
+        *,
+        index_query: Global,
+        index_key: TensorMap,
+        scores: Global,
+        blocks: Global,
+        **problem: Any,
+    ) -> None:
+        """Takes the fields of `Problem` too. The results are `[B, T, heads, splits, count]`."""
+
+        def write(ranking: Ranking, place: Int32, only_if: Boolean) -> None:
+            own_list = place * cute.arch.grid_dim()[1] + cute.arch.block_idx()[1]
+            ranking.store(scores, blocks, own_list, only_if)
+
+        make_list = partial(Ranking, self.count)
+        self.scan(shared, index_query, index_key, Problem(**problem), make_list, write)
+
+
+@dataclass(frozen=True)
+class Estimate(ListingKernel):
+    """The same on 8-bit integers, as a filter."""
+
+    def trace(
+        self,
+        shared: SharedMemory,
+        *,
+        index_query: Global,
+        index_key: TensorMap,
+        rows: Int32,
+        entries: Global,
+        **problem: Any,
+    ) -> None:
+        """`entries` is `[splits, count, rows]`, best first."""
+
+        def write(shortlist: Shortlist, place: Int32, only_if: Boolean) -> None:
+            first = cute.arch.block_idx()[1] * self.count
+            for index, entry in enumerate(shortlist.finish()):
+                (entries.row(first + index, rows) + place).store([entry], only_if)
+
+        make_list = partial(Shortlist, self.count, block_mask(self.block_size))
+        self.scan(shared, index_query, index_key, Problem(**problem), make_list, write)

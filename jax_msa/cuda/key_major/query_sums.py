@@ -1,0 +1,96 @@
+"""Adding dQ in the L2 cache, in scaled float16, in place of writing partials and reading them back.
+
+Float16 has three more bits than bfloat16, so the roundings of `SUMMED_SLOTS` additions err no more
+than bfloat16 partials do. It lacks their range, so each row is scaled by a bound on its dQ.
+"""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_msa.cuda import support
+from jax_msa.cuda.key_major import scaling
+from jax_msa.cuda.key_major.branch import Branch
+from jax_msa.cuda.runtime.kernel import Argument
+from jax_msa.kernels import abi
+
+WIDEST_RANGE = 2.0**16
+"""If the sizes of keys and values vary by more, the bound may lie too far above a row's dQ."""
+
+
+def can_add(query: jax.Array) -> bool:
+    """Whether a branch with these queries has a kernel that adds."""
+    target = support.target()
+    return (
+        (target.instruction, target.shared_bytes) == ("wgmma", 1024 * support.LARGE_SHARED_KIB)
+        and query.dtype == jnp.bfloat16
+        and query.shape[3] <= 128
+    )
+
+
+def row_factors(
+    key: jax.Array,
+    weight: jax.Array,
+    value: jax.Array | None = None,
+    d_out: jax.Array | None = None,
+) -> jax.Array:
+    """For each row the power of two that fits its dQ into float16; all zero if that is unsafe.
+
+    The magnitudes of a row's dS sum to at most `weight`, plus its largest product `d_out @ value`.
+    """
+    largest_key, spread = _sizes(key)
+    bound = jnp.abs(weight)
+    if value is not None and d_out is not None:
+        largest_value, value_spread = _sizes(value)
+        bound += jnp.abs(d_out.astype(jnp.float32)).sum(3) * largest_value
+        spread *= value_spread
+    bound = jnp.minimum(bound * largest_key, jnp.finfo(jnp.float32).max)
+    return jnp.where(spread <= WIDEST_RANGE, scaling.fit(bound, 15), 0)
+
+
+def _sizes(array: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A batch row's greatest magnitude, and its ratio to that of the least head that is not 0."""
+    sizes = jnp.abs(array).max(3).astype(jnp.float32)
+    largest = sizes.max((1, 2), keepdims=True)
+    return largest, largest / jnp.where(sizes > 0, sizes, jnp.inf).min((1, 2), keepdims=True)
+
+
+@dataclass(frozen=True)
+class QuerySums:
+    """A round's sums follow the gradients of keys in one array, since a launch updates only one."""
+
+    branch: Branch
+    factors: jax.Array
+    key_shape: tuple[int, ...]
+
+    @property
+    def _first_row(self) -> int:
+        return math.prod(self.key_shape[:-1])
+
+    @property
+    def _planes(self) -> int:
+        return -(-self.branch.plan.blocks_per_query // abi.SUMMED_SLOTS)
+
+    @property
+    def _rows(self) -> int:
+        """A row of float32 holds two of float16."""
+        plan, heads = self.branch.plan, self.branch.parts * self.branch.group
+        return plan.round_spans * self._planes * plan.span_length * heads // 2
+
+    def zeros(self) -> jax.Array:
+        return jnp.zeros((self._first_row + self._rows, self.branch.head_size), jnp.float32)
+
+    def for_new_round(self, sums: jax.Array) -> jax.Array:
+        if self.branch.plan.rounds == 1:
+            return sums
+        zeros = jnp.zeros_like(sums, shape=(self._rows, self.branch.head_size))
+        return lax.dynamic_update_slice_in_dim(sums, zeros, self._first_row, 0)
+
+    def of_keys(self, sums: jax.Array) -> jax.Array:
+        return sums[: self._first_row].reshape(self.key_shape)
+
+    def arguments(self) -> dict[str, Argument]:
+        return abi.QuerySumsArguments(self.factors, self._first_row, self._planes)._asdict()

@@ -1,0 +1,96 @@
+"""dQ that is added in float16 is as exact as bfloat16 partials, at every size of the operands."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_msa.cuda.key_major.query_sums import row_factors
+from tests.cuda.tuned import tuned
+from tests.support import cases, judge
+from tests.support.configurations import BY_NAME, GROUP4, GROUP16
+
+GROUP2 = BY_NAME["group2"]
+
+
+def scaled(array, factors):
+    """`array`, `[B, T, ...]`, with each token's entries times its factor."""
+    factors = np.expand_dims(np.float32(factors), tuple(range(1, array.ndim - 1)))
+    return (array.astype(np.float32) * factors).astype(array.dtype)
+
+
+@pytest.mark.parametrize("size", [1e-25, 1.0, 1e25])
+def test_the_largest_dq_fits_float16_and_a_usual_one_is_far_from_subnormal(size):
+    key, value, d_out = (cases.normal(seed, (1, 50, 2, 128)) for seed in range(3))
+    d_out *= size
+    products = np.einsum("bthc,bshc->bths", d_out.astype(float), value)
+    delta = products[..., 0]
+    factors = np.asarray(jax.jit(row_factors)(key, delta.astype(np.float32), value, d_out))
+    largest = np.abs(products - delta[..., None]).max(3) * np.abs(key).max() * factors
+    assert 2**8 < largest.min() <= largest.max() < 2**15
+
+
+@pytest.mark.parametrize(
+    ("size", "adds"), [(0, True), (99, True), (1e6, False), (1e-6, False), (np.inf, False)]
+)
+def test_an_outlying_value_sends_its_batch_row_to_partials(size, adds):
+    key, value, d_out = (cases.normal(seed, (2, 50, 2, 128)) for seed in range(3))
+    value[1, 7] *= size
+    factors = np.asarray(jax.jit(row_factors)(key, d_out[..., 0], value, d_out))
+    assert (factors[0] > 0).all()
+    assert (factors[1] > 0).all() if adds else (factors[1] == 0).all()
+
+
+def check(case, operation="sparse"):
+    judge.check(case, cases.run(operation, case, "cuda"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("configuration", [GROUP16, GROUP2])
+def test_each_row_keeps_its_precision_whatever_its_cotangent(configuration):
+    case = cases.draw_window(configuration)
+    sizes = 2.0 ** np.random.default_rng(0).integers(-80, 80, 200)
+    results = cases.run(
+        "sparse",
+        case.replace(d_out=scaled(case.d_out, sizes), d_loss=scaled(case.d_loss, sizes)),
+        "cuda",
+    )
+    found = {name: scaled(results[name], 1 / sizes) for name in ("d_query", "d_index_query")}
+    exact, rough = judge.references(case, results["blocks"])
+    judge.report(judge.faults(found, exact, rough, jnp.bfloat16, without=set(exact) - set(found)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [2.0**14, 2.0**60], ids=["added", "partials"])
+@pytest.mark.parametrize("name", ["key", "value", "index_key"])
+def test_a_huge_key_or_value_costs_the_rows_that_ignore_it_no_precision(name, size):
+    case = cases.draw_window(GROUP16)
+    huge = scaled(getattr(case, name), np.where(np.arange(1000) == 999, size, 1))
+    results = cases.run("sparse", case.replace(**{name: huge}), "cuda")
+    found = {name: results[name][:, :-1] for name in ("d_query", "d_index_query")}
+    exact, rough = (
+        {name: each[name][:, :-1] for name in found}
+        for each in judge.references(case, results["blocks"])
+    )
+    judge.report(judge.faults(found, exact, rough, jnp.bfloat16))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("configuration", [GROUP16, GROUP2, BY_NAME["group3"]])
+def test_runs_within_spans_over_several_rounds(configuration):
+    with tuned(CACHED_SUM_BYTES=20_000, CACHED_QUERY_BYTES=10_000, ROUND_BYTES=5_000_000):
+        check(cases.draw_window(configuration))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("configuration", [GROUP16, GROUP2])
+def test_partials_as_in_a_long_sequence(configuration):
+    with tuned(fills_windows=lambda *_: False):
+        check(cases.draw_window(configuration))
+
+
+@pytest.mark.gpu
+def test_a_warm_up_over_several_planes_of_sums():
+    """The second row's document begins in the second plane."""
+    ids = cases.documents([20_000], [9000, 11_000])
+    check(cases.draw(GROUP4, 2, 21, 20_000, segment_ids=ids), "warmup")
