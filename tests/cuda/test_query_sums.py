@@ -64,15 +64,9 @@ def test_each_row_keeps_its_precision_whatever_its_cotangent(configuration):
 @pytest.mark.parametrize("size", [2.0**14, 2.0**60], ids=["added", "partials"])
 @pytest.mark.parametrize("name", ["key", "value", "index_key"])
 def test_a_huge_key_or_value_costs_the_rows_that_ignore_it_no_precision(name, size):
-    case = cases.draw_window(GROUP16)
+    case = cases.draw_window(GROUP16).replace(query_offset=np.int32([799, 555]))
     huge = scaled(getattr(case, name), np.where(np.arange(1000) == 999, size, 1))
-    results = cases.run("sparse", case.replace(**{name: huge}), "cuda")
-    found = {name: results[name][:, :-1] for name in ("d_query", "d_index_query")}
-    exact, rough = (
-        {name: each[name][:, :-1] for name in found}
-        for each in judge.references(case, results["blocks"])
-    )
-    judge.report(judge.faults(found, exact, rough, jnp.bfloat16))
+    judge.check(case, cases.run("sparse", case.replace(**{name: huge}), "cuda"))
 
 
 @pytest.mark.gpu

@@ -14,7 +14,7 @@ from jax_msa.cuda import tuning
 from jax_msa.cuda.accumulation.attention import sort_shared_windows
 from jax_msa.cuda.accumulation.work_list import RingWork
 from jax_msa.cuda.key_major import plan as planning
-from jax_msa.cuda.key_major.sorting import count_below
+from jax_msa.cuda.key_major import sorting
 from jax_msa.kernels import abi
 from jax_msa.primitives import Visibility
 from tests.support import cases
@@ -53,11 +53,15 @@ RINGS = pytest.mark.parametrize(
 
 
 @pytest.mark.parametrize("size", [1, 15, 16, 17, 4096])
-def test_count_below_is_searchsorted(size):
+@pytest.mark.parametrize("comparisons", [0, 2**30])
+def test_count_below_is_searchsorted(monkeypatch, size, comparisons):
+    monkeypatch.setattr(sorting, "MOST_COMPARISONS", comparisons)
     rng = np.random.default_rng(size)
     ascending, limits = np.sort(rng.integers(0, 99, (3, size))), rng.integers(-5, 105, (3, 200))
     expected = list(map(np.searchsorted, ascending, limits))
-    np.testing.assert_array_equal(jax.jit(count_below)(ascending, limits), expected)
+    np.testing.assert_array_equal(
+        jax.jit(lambda: sorting.count_below(ascending, limits))(), expected
+    )
 
 
 def buckets_of(buckets, number):
