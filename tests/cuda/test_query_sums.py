@@ -84,6 +84,14 @@ def test_partials_as_in_a_long_sequence(configuration):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("block_size", [64, 128])
+def test_a_group_that_leaves_rows_of_a_step_over(block_size):
+    """Stages that held dQ serve many more steps, in which no mask hides those rows."""
+    configuration = BY_NAME["group7"]._replace(block_size=block_size)
+    check(cases.draw(configuration, 1, 1024, 3000))
+
+
+@pytest.mark.gpu
 def test_a_warm_up_over_several_planes_of_sums():
     """The second row's document begins in the second plane."""
     ids = cases.documents([20_000], [9000, 11_000])

@@ -44,9 +44,10 @@ def test_small_ring_step(configuration):
     test_ring_kernels.check(test_ring_kernels.with_blocks(case))
 
 
-def test_small_step_in_runs():
+@pytest.mark.parametrize("configuration", [GROUP4, BY_NAME["group7"]])
+def test_small_step_in_runs(configuration):
     """The main branch has a list of its own, and the second row writes partials."""
-    case = cases.draw(GROUP4, 2, 75, 701)
+    case = cases.draw(configuration, 2, 75, 701)
     case.value[1, 3] *= 2.0**-30
     with tuned(CACHED_SUM_BYTES=20_000):
         judge.check(case, cases.run("sparse", case, "cuda"))

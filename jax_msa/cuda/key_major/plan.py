@@ -30,7 +30,7 @@ class Plan:
     blocks_per_query: int
     """Edges of a token and index head."""
     span_length: int
-    """A power of two, and even."""
+    """A power of two. It is at least 2, so that a row is odd in every slot or in none."""
     step_edges: int
     span_bytes: int
     """The size of a span's partial results."""

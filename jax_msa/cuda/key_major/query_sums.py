@@ -1,7 +1,8 @@
 """Adding dQ in the L2 cache, in scaled float16, in place of writing partials and reading them back.
 
 Float16 has three more bits than bfloat16, so the roundings of `SUMMED_SLOTS` additions err no more
-than bfloat16 partials do. It lacks their range, so each row is scaled by a bound on its dQ.
+than bfloat16 partials do. It lacks their range, so each row is scaled by a bound on its dQ. An
+addition then loses to underflow at most 2^-39 of that bound.
 """
 
 import math

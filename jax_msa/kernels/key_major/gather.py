@@ -7,7 +7,7 @@ from cutlass import Boolean, Float32, Int32, cute
 
 from jax_msa.kernels.abi import ROWS, pack_range, range_first, range_length
 from jax_msa.kernels.device import ptx
-from jax_msa.kernels.device.flow import when
+from jax_msa.kernels.device.flow import run_time_range, when
 from jax_msa.kernels.device.memory import Global, SmemTile, async_proxy_fence, store_shared
 from jax_msa.kernels.device.pipeline import (
     Barrier,
@@ -131,6 +131,11 @@ def vacate(stream: Stream, span: Span, number: Int32) -> None:
             with when(stage.factor(row) != 0.0):
                 sums.add(span, stage.rows[0], row, stage.partial_row(row))
     finish_reading_shared()
+    if (used := edges * stream.group) < ROWS and isinstance(stream.sources.rows[0], TensorMap):
+        # dQ ran over the first panel's leftover rows, which must be zeros and no copy will reach.
+        for chunk in run_time_range(8 * used + ptx.fresh_lane(), 8 * ROWS, ptx.WARP):
+            store_shared(stage.rows[0].address + 16 * chunk, [Int32(0)] * 4)
+        async_proxy_fence()
 
 
 def _store_metadata(stream: Stream, step: Step, rows: list[_Row]) -> None:
