@@ -18,10 +18,8 @@ from jax_msa.cuda import support
 from jax_msa.cuda.runtime import cache
 
 OPERATIONS = ("sparse_attention", "warmup_attention", "block_sparse_attention", "select_blocks")
-_SHORT, _LONG = (
-    2**13,
-    2**20,
-)  # Short sequences add dQ in place, and long ones filter their selection.
+_FILTERED_LENGTH = 2**20  # So long a selection takes the 8-bit filter.
+_LONG_BLOCKS = 65  # With this many blocks for each one selected, dQ is written as partials.
 _FEW_QUERIES = [2**power for power in range(9)]  # Selection's tile shrinks to fit these.
 
 
@@ -40,16 +38,18 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _programs(operation: str, arguments: argparse.Namespace) -> Iterator[Program]:
     """Between them, these launch every kernel that the operation has for the chosen shape."""
+    shape = chosen_shape(arguments)
+    selected_keys = max(shape.top_k_blocks * shape.block_size, _FEW_QUERIES[-1])
     step = Program(
         operation,
-        chosen_shape(arguments),
-        _LONG,
+        shape,
+        _LONG_BLOCKS * selected_keys,
         "cuda",
         given=("block_indices",) if operation == "block_sparse_attention" else (),
         deterministic=arguments.deterministic,
         selection_dtype=arguments.selection_dtype,
     )
-    steps = step, dataclasses.replace(step, length=_SHORT)
+    steps = step, dataclasses.replace(step, length=2 * selected_keys)
     ring = SimulatedShards(**vars(step), shards=2, shards_per_step=1)
     yield from (*steps, ring)
     if len(RESULTS[operation]) > 1:
@@ -58,6 +58,7 @@ def _programs(operation: str, arguments: argparse.Namespace) -> Iterator[Program
         yield from (dataclasses.replace(each, unread=("index_loss",)) for each in (step, ring))
     yield dataclasses.replace(step, queries=1, forward_only=True)
     if step.selects:
+        yield dataclasses.replace(step, operation="select_blocks", length=_FILTERED_LENGTH)
         for queries in _FEW_QUERIES:
             yield dataclasses.replace(step, operation="select_blocks", queries=queries)
 
