@@ -17,6 +17,7 @@ from jax_msa.layers import cache as caches
 from jax_msa.layers import computation
 from jax_msa.layers.cache import StackedCache
 from jax_msa.layers.inputs import check_input
+from jax_msa.layers.norms import NormParameters
 from jax_msa.layers.options import (
     IndexerOptions,
     LayerOptions,
@@ -227,7 +228,8 @@ def _make_parts(
             name=name,
         )
     for name, size in norm_sizes(options).items():
-        parts[name] = _Scale(module.scale_init, options.param_dtype, name=name)(size)
+        scale = _Scale(module.scale_init, options.param_dtype, name=name)(size)
+        parts[name] = NormParameters(scale, options.norm_epsilon)
     return parts
 
 

@@ -17,6 +17,7 @@ from jax_msa.layers import cache as caches
 from jax_msa.layers import checkpoints, computation, configs
 from jax_msa.layers.cache import StackedCache
 from jax_msa.layers.inputs import check_input
+from jax_msa.layers.norms import unwrapped
 from jax_msa.layers.options import (
     IndexerOptions,
     LayerOptions,
@@ -388,7 +389,7 @@ def _add_parts(
 
 def parts_of(module: Indexer | SparseAttention) -> Parts:
     parts = {name: getattr(module, name) for name in projection_shapes(module, module.in_features)}
-    return parts | {name: getattr(module, name).scale[...] for name in norm_sizes(module)}
+    return parts | {name: unwrapped(getattr(module, name)) for name in norm_sizes(module)}
 
 
 def _placed_like(array: ArrayLike, initial: jax.Array) -> jax.Array:

@@ -1,8 +1,25 @@
 """RMS norms, in an order of operations that XLA fuses well."""
 
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
+
+
+class NormParameters(NamedTuple):
+    """Stands for an RMS norm of heads, which is then applied together with their rotation."""
+
+    scale: jax.Array
+    epsilon: float
+
+
+def unwrapped(norm: Any) -> Any:
+    """The `NormParameters` of a plain `nnx.RMSNorm`. Any other module is returned, to be called."""
+    if type(norm) is not nnx.RMSNorm or norm.scale is None:
+        return norm
+    is_plain = norm.reduction_axes == norm.feature_axes == -1 and norm.axis_name is None
+    return NormParameters(norm.scale[...], norm.epsilon) if is_plain else norm
 
 
 def inverse_rms(x: jax.Array, epsilon: float, axes: tuple[int, ...] = (-1,)) -> jax.Array:

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax_msa import core
 from jax_msa.core.promotion import usual_promotion
 from jax_msa.layers.inputs import checked_positions
-from jax_msa.layers.norms import inverse_rms
+from jax_msa.layers.norms import NormParameters, inverse_rms
 from jax_msa.layers.options import IndexerOptions, LayerOptions
 from jax_msa.layers.parameters import INDEX_PARTS, head_shapes, norm_sizes
 from jax_msa.layers.rotary import rotate
 from jax_msa.parallel import ContextParallel
 
-Parts = Mapping[str, Any]  # the projections, and the norms' scales, by name
+Parts = Mapping[str, Any]  # the projections and norms, by name; a norm may be `NormParameters`
 Heads = dict[str, jax.Array]  # the query, key, value, index query and index key, by name
 
 
@@ -48,12 +48,16 @@ def project(options: IndexerOptions, parts: Parts, x: jax.Array, positions: jax.
         if name not in INDEX_PARTS and isinstance(options, LayerOptions):
             channels = options.rotary_dim
         rope = options.rope_theta, options.rope_scaling, options.rope_frequencies
-        if f"{name}_norm" not in norms:
+        if (size := norms.get(f"{name}_norm")) is None:
             return rotate(head, positions, channels, *rope)
-        scale = parts[f"{name}_norm"].reshape(-1, head.shape[3])
-        head = head.astype(jnp.promote_types(head.dtype, jnp.float32))
-        factor = inverse_rms(head, options.norm_epsilon, (3,) if len(scale) == 1 else (2, 3))
-        return factor * rotate(head, positions, channels, *rope, scale)
+        norm, head = parts[f"{name}_norm"], head.astype(jnp.promote_types(head.dtype, jnp.float32))
+        is_per_head = size == head.shape[3]
+        if not isinstance(norm, NormParameters):
+            normed = norm(head if is_per_head else jax.lax.collapse(head, 2))
+            return rotate(normed.reshape(head.shape), positions, channels, *rope)
+        factor = inverse_rms(head, norm.epsilon, (3,) if is_per_head else (2, 3))
+        weights = norm.scale.reshape(-1, head.shape[3])
+        return factor * rotate(head, positions, channels, *rope, weights)
 
     return {name: finish(name).astype(dtype) for name in shapes}
 

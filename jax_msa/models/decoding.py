@@ -102,11 +102,11 @@ def _prepare_for_vectors(block: Any) -> None:
 
 
 def _share_product(linears: list[nnx.Linear]) -> None:
-    """The first of these to be called multiplies its input by all their kernels."""
+    """For layers that are called on the same input: one product serves them all."""
     products: list[jax.Array] = []
 
     def product(number: int, x: jax.Array, *_: Any, **__: Any) -> jax.Array:
-        if number == 0 or not products:
+        if number == 0 or not products:  # The first layer's call brings a new input.
             products[:] = _vector_products(
                 x, [each.kernel[...].astype(x.dtype) for each in linears]
             )

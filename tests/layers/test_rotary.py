@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 from jax_msa import linen
 from jax_msa.layers.rotary import rotate
@@ -51,6 +52,17 @@ def test_a_scaling_or_its_frequencies_turn_both_branches():
         assert_close(call(layer, x, positions=2 * np.arange(30)), expected)
         assert len(jax.tree.leaves(layer)) == len(jax.tree.leaves(parameters(layer)))
         assert len({linen.SparseAttention(**SMALL, **options) for _ in range(2)}) == 1
+
+
+@pytest.mark.parametrize("across_heads", [False, True])
+def test_a_norm_that_the_user_changes_or_replaces_still_comes_before_the_rotation(across_heads):
+    x, layer = normal(2, 30, FEATURES), make_layer(qk_norm_across_heads=across_heads)
+    original, norm = call(layer, x), layer.query_norm
+    norm.epsilon = 10.0
+    changed = call(layer, x)
+    assert np.abs(changed[0] - original[0]).max() > 0.01
+    layer.query_norm = nnx.Sequential(norm)
+    assert_close(call(layer, x), changed)
 
 
 @pytest.mark.parametrize(
