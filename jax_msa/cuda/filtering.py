@@ -17,6 +17,7 @@ from jax import lax
 
 from jax_msa.cuda import support, tuning
 from jax_msa.cuda.key_major.branch import Branch, work_list
+from jax_msa.cuda.key_major.scaling import row_norms
 from jax_msa.cuda.key_major.sorting import stable_order
 from jax_msa.cuda.key_major.work_list import Round
 from jax_msa.cuda.runtime.kernel import Fresh, Kernel, Tiled
@@ -24,9 +25,9 @@ from jax_msa.kernels import abi
 from jax_msa.manual_axes import Tree, varying_like
 from jax_msa.primitives import Candidates, Visibility
 
-_LARGEST = 127
-_TINY = 1e-30
-_SAMPLE_SPLITS = 32
+_LARGEST = 127  # of an int8
+_TINY = 1e-30  # Keeps steps above zero, and covers what float32 loses to underflow.
+_SAMPLE_SPLITS = 32  # The thread blocks that divide the sample's keys between them.
 
 
 class Rule(NamedTuple):
@@ -47,7 +48,7 @@ class RoundedKeys(NamedTuple):
     integers: jax.Array  # [B, S, 1, D] int8
     centre: jax.Array  # [B, 1, 1, D], like `step`
     step: jax.Array
-    norm: jax.Array  # [B, 1, 1]: the greatest of any key's integers
+    norm: jax.Array  # [B, 1, 1]: the greatest norm of any key's integers
     error: jax.Array  # [B, 1, 1]: the greatest norm of what rounding took from a key, in steps
 
     @classmethod
@@ -91,7 +92,7 @@ def _rounded(array: jax.Array, step: jax.Array) -> tuple[jax.Array, jax.Array, j
     """`array / step` as int8, and for each row the norms of that and of what rounding took."""
     exact = array / step
     rounded = jnp.clip(jnp.round(exact), -_LARGEST, _LARGEST)
-    norm, error = (jnp.sqrt(jnp.square(each).sum(3)) for each in (rounded, exact - rounded))
+    norm, error = row_norms(rounded), row_norms(exact - rounded)
     return rounded.astype(jnp.int8), norm, error
 
 

@@ -45,6 +45,8 @@ WINDOW_STEPS = 2
 """What a new window costs, in steps."""
 LEAST_BOX_ROWS = 4
 """Threads gather fewer rows than this faster than TMA does."""
+MOST_COMPARISONS = 2**23
+"""Up to this many, `count_below` compares all pairs in one kernel, which beats a search."""
 
 # A ring's launches, in thread blocks for each multiprocessor
 

@@ -32,7 +32,7 @@ SHORTLIST = 64
 SHORTLIST_ROWS = 256
 """The queries of one of `estimate`'s thread blocks."""
 ESTIMATE_SHIFT = 10
-"""A shortlist's entry is an 8-bit score, shifted left by this, with its block in the low bits."""
+"""A shortlist's entry is an int32 score, shifted left by this, with its block in the low bits."""
 NO_ENTRY = -(2**31)
 RANK_THREADS = 128
 
@@ -135,7 +135,7 @@ class QuerySumsArguments(NamedTuple, Generic[Array, Integer]):
     first_row: Integer
     """Where the sums begin in `key_sums`, which is then `[rows, head_size]`."""
     planes: Integer
-    """One for every `SUMMED_SLOTS` slots."""
+    """The sums that a row has, one for every `SUMMED_SLOTS` slots. `combine` adds them up."""
 
 
 def tile_tokens(group: int) -> int:

@@ -25,10 +25,9 @@ from jax_msa.kernels.device.pipeline import TensorMap
 from jax_msa.kernels.device.ptx import asm
 from jax_msa.kernels.key_major.backward import Backward
 from jax_msa.kernels.key_major.combine import Combine
+from jax_msa.kernels.key_major.edge_reductions import IndexLse, Rescore
 from jax_msa.kernels.key_major.forward import Forward
 from jax_msa.kernels.key_major.index_backward import IndexBackward
-from jax_msa.kernels.key_major.index_lse import IndexLse
-from jax_msa.kernels.key_major.rescore import Rescore
 from jax_msa.kernels.key_major.student import Student
 from jax_msa.kernels.key_major.teacher import Teacher
 from jax_msa.kernels.query_major.forward import QueryMajor

@@ -125,6 +125,7 @@ def _vector_products(x: jax.Array, kernels: list[jax.Array]) -> list[jax.Array]:
     """
 
     def in_two_passes(x: jax.Array, kernels: list[jax.Array]) -> list[jax.Array]:
+        # The rows that a thread sums. Large weights take more, which keeps the sums' array small.
         count = math.gcd(x.shape[-1], 8 if sum(each.size for each in kernels) < 2**24 else 32)
         wide = jnp.promote_types(x.dtype, jnp.float32)
         vectors = x.astype(wide).reshape(-1, count, x.shape[-1] // count, 1)

@@ -55,7 +55,7 @@ RINGS = pytest.mark.parametrize(
 @pytest.mark.parametrize("size", [1, 15, 16, 17, 4096])
 @pytest.mark.parametrize("comparisons", [0, 2**30])
 def test_count_below_is_searchsorted(monkeypatch, size, comparisons):
-    monkeypatch.setattr(sorting, "MOST_COMPARISONS", comparisons)
+    monkeypatch.setattr(tuning, "MOST_COMPARISONS", comparisons)
     rng = np.random.default_rng(size)
     ascending, limits = np.sort(rng.integers(0, 99, (3, size))), rng.integers(-5, 105, (3, 200))
     expected = list(map(np.searchsorted, ascending, limits))

@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-MOST_COMPARISONS = 2**23
-"""Up to this many, one kernel that compares all pairs is quicker than a search."""
+from jax_msa.cuda import tuning
 
 
 def stable_order(numbers: jax.Array, count: int) -> jax.Array:
@@ -25,7 +24,7 @@ def count_below(ascending: jax.Array, limits: jax.Array) -> jax.Array:
     This is a search with 16 branches at each level, which takes a few kernels and no loop.
     `jnp.searchsorted` fails in a `shard_map` that leaves auto axes over (jax 0.11.2).
     """
-    if ascending.size * limits.shape[1] <= MOST_COMPARISONS:
+    if ascending.size * limits.shape[1] <= tuning.MOST_COMPARISONS:
         return (ascending[:, None] < limits[..., None]).sum(2, dtype=jnp.int32)
     (rows, size), count = ascending.shape, jnp.zeros_like(limits, jnp.int32)
     for shift in reversed(range(0, size.bit_length(), 4)):

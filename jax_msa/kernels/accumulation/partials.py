@@ -10,7 +10,7 @@ from jax_msa.kernels.accumulation.buckets import BucketList, grid_stride_range, 
 from jax_msa.kernels.base import DeviceKernel
 from jax_msa.kernels.device import fragments, ptx
 from jax_msa.kernels.device.flow import Registers, Variable, run_time_range
-from jax_msa.kernels.device.memory import Global, SharedMemory, entry
+from jax_msa.kernels.device.memory import Global, SharedMemory, load_scale
 from jax_msa.kernels.key_major.span import DeviceWorkList, Span
 
 BATCH = 4
@@ -65,7 +65,7 @@ class Accumulate(DeviceKernel):
                 old = [value * old_weight for value in old]
             else:
                 assert accumulator_scales is not None
-                new_weight = entry(accumulator_scales, span.first_token + token)
+                new_weight = load_scale(accumulator_scales, span.first_token + token)
                 new = self._sum(own_partials, batches)
 
             pairs = zip(_in_natural_order(new), old, strict=True)

@@ -83,7 +83,7 @@ class Global:
         asm(f"@$1 {instruction} [$0], {source};", inputs=inputs)
 
 
-def entry(scales: Global | Float32, index: Int32, only_if: Boolean | bool = True) -> Float32:
+def load_scale(scales: Global | Float32, index: Int32, only_if: Boolean | bool = True) -> Float32:
     """An entry of an array of float32, for which a scalar may stand if all are equal."""
     return (scales + index).load(Float32, only_if) if isinstance(scales, Global) else scales
 

@@ -65,7 +65,7 @@ class Backward(GradientKernel):
             dscore_scales=dscore_scales,
             d_query=d_query,
             partials=partials,
-            key_sums=KeySums(key_sums, accumulator_scales, length, stream.passing_policy),
+            key_sums=KeySums(key_sums, accumulator_scales, length, stream.key_eviction_policy),
             head_sums=head_sums,
             teacher=teacher,
         )

@@ -1,4 +1,4 @@
-"""Sums each row's partial gradients, slot by slot, and so in a fixed order."""
+"""Finishes dQ: from sums that were added in place, or from partials in a fixed order."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from jax_msa.kernels.abi import COMBINE_CHANNELS, COMBINE_THREADS, SUMMED_SLOTS
 from jax_msa.kernels.base import DeviceKernel
 from jax_msa.kernels.device import fragments, ptx
 from jax_msa.kernels.device.flow import Registers, run_time_range, when
-from jax_msa.kernels.device.memory import Global, SharedMemory, entry
+from jax_msa.kernels.device.memory import Global, SharedMemory, load_scale
 from jax_msa.kernels.key_major.query_sums import QuerySums
 from jax_msa.kernels.key_major.span import DeviceWorkList, Span
 
@@ -54,7 +54,7 @@ class Combine(DeviceKernel):
         row, part = ptx.divide(index, self.head_size // COMBINE_CHANNELS)
         token, head = ptx.divide(row, self.group)
         present, channel = token < span.tokens, part * COMBINE_CHANNELS
-        scale = entry(accumulator_scales, span.first_token + token, present)
+        scale = load_scale(accumulator_scales, span.first_token + token, present)
         sums, target = Registers(Float32, COMBINE_CHANNELS, 0.0), span.first_row(token, self.group)
 
         if self.adds:

@@ -54,7 +54,7 @@ class IndexBackward(GradientKernel):
             teacher_scale=teacher_scale,
             d_query=d_query,
             partials=partials,
-            key_sums=KeySums(key_sums, accumulator_scales, length, stream.passing_policy),
+            key_sums=KeySums(key_sums, accumulator_scales, length, stream.key_eviction_policy),
         )
         self.run(stream, work, consume)
 

@@ -45,7 +45,9 @@ class Producer:
                 corner = [span.batch, run.window, span.key_head * stream.head_size]
                 with when(ptx.lane() == 0):
                     for source, tile in zip(stream.sources.keys, stream.keys, strict=True):
-                        source.copy_tile(tile.copy(buffer), corner, filled, stream.passing_policy())
+                        source.copy_tile(
+                            tile.copy(buffer), corner, filled, stream.key_eviction_policy()
+                        )
 
     def _gather_steps(self, warp: Int32) -> None:
         stream, size = self._stream, self._step_edges

@@ -40,6 +40,7 @@ class QuerySums:
     def add(self, span: Span, tile: SmemTile, row: Int32, partial_row: Int32) -> None:
         """Starts adding an edge's rows, from `row` on in `tile`, to their token's sums."""
         edge, length = ptx.divide(partial_row, self._group)[0], self._work.span_length
+        # From `slot * length + token` to `plane * length + token`.
         place = (ptx.divide(edge, SUMMED_SLOTS)[0] & -length) + (edge & (length - 1))
         row_bytes = 2 * self._head_size
         source = tile.address + row * row_bytes
@@ -48,6 +49,6 @@ class QuerySums:
     def read(
         self, span: Span, plane: Int32, row: Int32, part: Int32, only_if: Boolean
     ) -> list[Float32]:
-        """What would be the 16 bytes number `part` of a partial of the span's `row`."""
+        """Eight channels of one of a row's sums: those that chunk `part` of a partial holds."""
         source = self._row(span, plane * self._work.span_length, row) + 8 * (part ^ (4 * (row & 1)))
         return ptx.unpack("f16", source.load_vector(Int32, 4, only_if))

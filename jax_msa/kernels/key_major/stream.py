@@ -123,7 +123,7 @@ class Stream:
     def metadata(self, step: Int32) -> Int32:
         return self._metadata + ptx.divide(step, self.schedule.stages)[1] * self._metadata_bytes
 
-    def passing_policy(self) -> Int64 | None:
+    def key_eviction_policy(self) -> Int64 | None:
         """For keys and their gradients, which should not push dQ's sums out of the L2 cache."""
         return eviction_policy(streaming=True) if self.sources.query_sums else None
 

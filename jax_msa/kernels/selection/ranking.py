@@ -42,7 +42,7 @@ class Ranking:
 
 
 class Shortlist:
-    """A thread's best 8-bit scores so far, each in one word with its block.
+    """A thread's best estimated scores so far, each in one word with its block.
 
     An insertion costs the whole warp two instructions a place. So each lane holds one entry back,
     until some lane has a second.

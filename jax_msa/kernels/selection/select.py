@@ -145,7 +145,7 @@ class Select(ListingKernel):
 
 @dataclass(frozen=True)
 class Estimate(ListingKernel):
-    """The same on 8-bit integers, as a filter."""
+    """Estimates scores from int8 operands, and keeps each query's shortlist."""
 
     def trace(
         self,
