@@ -23,6 +23,11 @@ class DeviceKernel:
         return MmaSync(self.dtype, fenced=self.low_register)
 
     @property
+    def limits_reordering(self) -> bool:
+        """Whether ptxas is asked for its lowest use of registers."""
+        return self.low_register
+
+    @property
     def recomputes(self) -> bool:
         """Whether to compute indices again after a loop, since keeping them over it would spill."""
         return self.low_register and self.instruction == "mma_sync"

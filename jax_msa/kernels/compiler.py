@@ -82,8 +82,6 @@ def compile_kernel(
     `work.` make up the kernel's work list. A `low_register` build does the same work in the same
     order, with less reordering by ptxas, and so in fewer registers.
     """
-    # Otherwise ptxas spills in this kernel, or moves wgmma's descriptors out of uniform registers.
-    low_register |= (name, options["instruction"]) == ("backward", "wgmma")
     kernel = KERNELS[name](**options, low_register=low_register)
     shared_bytes = 0
 
@@ -119,7 +117,7 @@ def compile_kernel(
 
     with _scratch_folder() as folder, _without_tvm_ffi():
         flags = ["--gpu-arch", architecture, "--keep-cubin", "--dump-dir", folder]
-        if low_register:
+        if kernel.limits_reordering:
             flags.append("--ptxas-options=--register-usage-level=0")
         cubin = cute.compile(host, Int64(0), options=" ".join(flags)).__cubin__
     return bytes(cubin), kernel.threads, shared_bytes

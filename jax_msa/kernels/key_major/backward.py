@@ -23,6 +23,11 @@ from jax_msa.kernels.key_major.stream import ListOrder, Sources, Step, Stream
 class Backward(GradientKernel):
     needs = tiles.BACKWARD
 
+    @property
+    def limits_reordering(self) -> bool:
+        """Otherwise ptxas spills, or moves wgmma's descriptors out of uniform registers."""
+        return self.low_register or self.instruction == "wgmma"
+
     def trace(
         self,
         shared: SharedMemory,
