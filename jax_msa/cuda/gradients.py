@@ -1,5 +1,6 @@
 """The backward pass."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -74,8 +75,9 @@ class Adding(NamedTuple):
         (query, key, _, output, loss), plan, adding = operands, edges.plan, cls()
         if not tuning.fills_windows(plan.keys, plan.blocks_per_query, plan.block_size):
             return adding
+        row_factors = partial(query_sums.row_factors, plan.blocks_per_query * plan.block_size)
         if output is not None and query_sums.can_add(query):
-            factors = query_sums.row_factors(key, output.delta, output.value, output.d_out)
+            factors = row_factors(key, output.delta, output.value, output.d_out)
             token_bytes = 2 * query.shape[3] * Branch(plan, query, key).group
             run = min(tuning.CACHED_SUM_BYTES // token_bytes, plan.span_length)
             run, adding = 1 << (run.bit_length() - 1), cls(main_factors=factors)
@@ -85,7 +87,7 @@ class Adding(NamedTuple):
                     streams_rows=run * token_bytes > tuning.CACHED_QUERY_BYTES,
                 )
         if loss is not None and query_sums.can_add(loss.index_query):
-            factors = query_sums.row_factors(loss.index_key, 2 * loss.d_loss)
+            factors = row_factors(loss.index_key, 2 * loss.d_loss)
             adding = adding._replace(index_factors=factors)
         return adding
 

@@ -1,11 +1,14 @@
 """dQ that is added in float16 is as exact as bfloat16 partials, at every size of the operands."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jax_msa.cuda.key_major.query_sums import row_factors
+from jax_msa.kernels.abi import SUMMED_SLOTS
 from tests.cuda.tuned import tuned
 from tests.support import cases, judge
 from tests.support.configurations import BY_NAME, GROUP4, GROUP16
@@ -25,7 +28,7 @@ def test_the_largest_dq_fits_float16_and_a_usual_one_is_far_from_subnormal(size)
     d_out *= size
     products = np.einsum("bthc,bshc->bths", d_out.astype(float), value)
     delta = products[..., 0]
-    factors = np.asarray(jax.jit(row_factors)(key, delta.astype(np.float32), value, d_out))
+    factors = np.asarray(jax.jit(row_factors)(2048, key, delta.astype(np.float32), value, d_out))
     largest = np.abs(products - delta[..., None]).max(3) * np.abs(key).max() * factors
     assert 2**8 < largest.min() <= largest.max() < 2**15
 
@@ -36,9 +39,37 @@ def test_the_largest_dq_fits_float16_and_a_usual_one_is_far_from_subnormal(size)
 def test_an_outlying_value_sends_its_batch_row_to_partials(size, adds):
     key, value, d_out = (cases.normal(seed, (2, 50, 2, 128)) for seed in range(3))
     value[1, 7] *= size
-    factors = np.asarray(jax.jit(row_factors)(key, d_out[..., 0], value, d_out))
+    factors = np.asarray(jax.jit(row_factors)(2048, key, d_out[..., 0], value, d_out))
     assert (factors[0] > 0).all()
     assert (factors[1] > 0).all() if adds else (factors[1] == 0).all()
+
+
+@pytest.mark.parametrize("keys", [2**11, 2**17])
+@pytest.mark.parametrize("channel", [1, 200, 1e5])
+def test_underflow_costs_less_than_rounding_wherever_dq_is_added(keys, channel):
+    """Every key has an outlying channel, and a value that no query reads grows until none adds."""
+    key, value, scores, d_out = (
+        np.random.default_rng(seed).standard_normal(shape, np.float32)
+        for seed, shape in enumerate([(keys, 64), (keys, 64), (4, keys), (4, 64)])
+    )
+    key[:, 0] = channel
+    weights, products = np.asarray(jax.nn.softmax(scores)), d_out @ value.T
+    delta = (weights * products).sum(1)
+    d_scores = (weights * (products - delta[:, None])).reshape(4, -1, 128).swapaxes(0, 1)
+    partials = (d_scores @ key.reshape(-1, 128, 64))[..., 1:]
+    exact, added = partials.sum(0, dtype=float), []
+    for size in 4.0 ** np.arange(10):
+        with_unread = np.concatenate([value, size * value[:1]])
+        operands = (each[None, :, None] for each in (key, delta, with_unread, d_out))
+        factors = np.asarray(jax.jit(row_factors)(keys, *operands))[0]
+        if not factors.any():
+            break
+        planes = np.float16(partials * factors).reshape(-1, min(SUMMED_SLOTS, keys // 128), 4, 63)
+        found = functools.reduce(np.add, planes.swapaxes(0, 1)).sum(0, dtype=float) / factors
+        assert np.linalg.norm(found - exact) < 2**-9 * np.linalg.norm(exact), size
+        added.append(size)
+    assert len(added) < 10
+    assert added or channel * keys > 2**20
 
 
 def check(case, operation="sparse"):

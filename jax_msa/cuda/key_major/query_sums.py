@@ -18,8 +18,11 @@ from jax_msa.cuda.key_major.branch import Branch
 from jax_msa.cuda.runtime.kernel import Argument
 from jax_msa.kernels import abi
 
-WIDEST_RANGE = 2.0**16
-"""If the sizes of keys and values vary by more, the bound may lie too far above a row's dQ."""
+SPREAD_BUDGET = 2.0**33
+"""The most that the spreads of keys and of values, and the keys that a row reads, may multiply to.
+
+What underflow costs a row grows with all three. Within this it stays under the rounding error.
+"""
 
 
 def can_add(query: jax.Array) -> bool:
@@ -33,6 +36,7 @@ def can_add(query: jax.Array) -> bool:
 
 
 def row_factors(
+    keys_read: int,
     key: jax.Array,
     weight: jax.Array,
     value: jax.Array | None = None,
@@ -49,14 +53,23 @@ def row_factors(
         bound += jnp.abs(d_out.astype(jnp.float32)).sum(3) * largest_value
         spread *= value_spread
     bound = jnp.minimum(bound * largest_key, jnp.finfo(jnp.float32).max)
-    return jnp.where(spread <= WIDEST_RANGE, scaling.fit(bound, 15), 0)
+    return jnp.where(spread <= SPREAD_BUDGET / keys_read, scaling.fit(bound, 15), 0)
 
 
 def _sizes(array: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A batch row's greatest magnitude, and its ratio to that of the least head that is not 0."""
-    sizes = jnp.abs(array).max(3).astype(jnp.float32)
-    largest = sizes.max((1, 2), keepdims=True)
-    return largest, largest / jnp.where(sizes > 0, sizes, jnp.inf).min((1, 2), keepdims=True)
+    """A batch row's greatest magnitude, and its spread: its ratio to the least head's usual one.
+
+    That is a geometric mean, which outlying channels hardly move. Zeros do not count.
+    """
+    # A magnitude's bits, as an integer, keep its order and are nearly linear in its logarithm.
+    bits = lax.bitcast_convert_type(jnp.abs(array).astype(jnp.bfloat16), jnp.int16)
+    total, count = bits.sum(3, dtype=jnp.int32), (bits != 0).sum(3, dtype=jnp.int32)
+    usual, greatest = (
+        lax.bitcast_convert_type(each.astype(jnp.int16), jnp.bfloat16).astype(jnp.float32)
+        for each in (total // jnp.maximum(count, 1), bits.max(3))
+    )
+    largest = greatest.max((1, 2), keepdims=True)
+    return largest, largest / jnp.where(count > 0, usual, jnp.inf).min((1, 2), keepdims=True)
 
 
 @dataclass(frozen=True)
