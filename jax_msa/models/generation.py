@@ -24,6 +24,7 @@ RUN = 32  # the most tokens that the device generates before the host looks at t
 # Each capacity of the cache is a pair of programs to compile. These count the tokens of all rows.
 SMALL_CACHES = (2**10, 2**12, 2**14)
 CACHE_STEP = 2**15  # Larger caches grow by this, or by a quarter at most.
+LARGEST_ROW_STEP = 2**16  # A quarter more than a million tokens might not fit a GPU.
 
 PROMPT_CHUNKS = 16  # that fill a cache; the last one's padding is wasted work
 LARGEST_CHUNK = 2**14  # tokens of all rows, which bounds the activations
@@ -118,7 +119,7 @@ def answering_mode(model: Decoder, mode: str | None) -> str:
 def cache_capacity(rows: int, tokens: int) -> int:
     """Room for `tokens` in each row, rounded up to one of a few sizes."""
     power, share = 1 << (tokens - 1).bit_length(), 1 << (rows - 1).bit_length()
-    step = max(CACHE_STEP // share, power // 8, 1)
+    step = max(CACHE_STEP // share, min(power // 8, LARGEST_ROW_STEP), 1)
     sizes = *(size // share for size in SMALL_CACHES), -(-tokens // step) * step
     return next(size for size in sizes if size >= tokens)
 

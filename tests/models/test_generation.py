@@ -78,6 +78,7 @@ def test_prompts_of_other_lengths_compile_nothing(model, caplog):
 def test_capacities_are_few_and_waste_little(monkeypatch):
     monkeypatch.undo()
     assert {cache_capacity(1, n) for n in range(1, 2**15, 61)} == {2**10, 2**12, 2**14, 2**15}
+    assert cache_capacity(1, 2**20 + 128) == 2**20 + 2**16
     for rows in (1, 3, 500, 10**5):
         for tokens in (2, 100, 5000, 2**17 + 1, 2**20 + 1, 2**24):
             assert (
