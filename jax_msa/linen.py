@@ -228,7 +228,7 @@ def _make_parts(
             name=name,
         )
     for name, size in norm_sizes(options).items():
-        scale = _Scale(module.scale_init, options.param_dtype, name=name)(size)
+        scale = _Scale(module.scale_init, options.param_dtype, name=name).parameter(size)
         parts[name] = NormParameters(scale, options.norm_epsilon)
     return parts
 
@@ -240,7 +240,8 @@ class _Scale(nn.Module):
     param_dtype: DTypeLike
 
     @nn.compact
-    def __call__(self, size: int) -> jax.Array:
+    def parameter(self, size: int) -> jax.Array:
+        """Not `__call__`, which `capture_intermediates` would record as the norm's output."""
         return self.param("scale", self.scale_init, (size,), self.param_dtype)
 
 

@@ -272,6 +272,14 @@ def test_the_linen_twin_has_the_same_tree_and_results():
     )
 
 
+def test_linen_records_no_scale_as_a_norm_s_output():
+    layer, x = linen.SparseAttention(num_heads=2, qk_norm=True), jnp.ones((1, 8, 32))
+    variables = jax.eval_shape(layer.init, jax.random.key(0), x)
+    _, recorded = jax.eval_shape(lambda v: layer.apply(v, x, capture_intermediates=True), variables)
+    assert {"query", "query_norm"} <= variables["params"].keys()
+    assert {"query", "query_norm"} & recorded["intermediates"].keys() == {"query"}
+
+
 def test_a_linen_clone_derives_its_sizes_anew():
     clone = linen.SparseAttention(**SMALL).clone(head_dim=16)
     layer = make_layer(head_dim=16)
