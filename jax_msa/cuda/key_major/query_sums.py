@@ -19,9 +19,9 @@ from jax_msa.cuda.runtime.kernel import Argument
 from jax_msa.kernels import abi
 
 SPREAD_BUDGET = 2.0**33
-"""The most that the spreads of keys and of values, and the keys that a row reads, may multiply to.
+"""The limit on `keys' spread * values' spread * keys that a query reads`; see `_sizes`.
 
-What underflow costs a row grows with all three. Within this it stays under the rounding error.
+The error from underflow grows with that product. Up to this limit it is less than rounding's.
 """
 
 
@@ -57,9 +57,10 @@ def row_factors(
 
 
 def _sizes(array: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A batch row's greatest magnitude, and its spread: its ratio to the least head's usual one.
+    """A batch row's greatest magnitude, and its spread: that over its least usual magnitude.
 
-    That is a geometric mean, which outlying channels hardly move. Zeros do not count.
+    Each head of each token has a usual magnitude: the geometric mean of its nonzero channels,
+    which a few outlying ones hardly move.
     """
     # A magnitude's bits, as an integer, keep its order and are nearly linear in its logarithm.
     bits = lax.bitcast_convert_type(jnp.abs(array).astype(jnp.bfloat16), jnp.int16)

@@ -25,7 +25,7 @@ class Backward(GradientKernel):
 
     @property
     def limits_reordering(self) -> bool:
-        """Otherwise ptxas spills, or moves wgmma's descriptors out of uniform registers."""
+        """Always with wgmma, or ptxas spills or moves descriptors out of uniform registers."""
         return self.low_register or self.instruction == "wgmma"
 
     def trace(
