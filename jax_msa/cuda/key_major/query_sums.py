@@ -23,6 +23,7 @@ SPREAD_BUDGET = 2.0**33
 
 The error from underflow grows with that product. Up to this limit it is less than rounding's.
 """
+_INFINITY_BITS = 0x7F80
 
 
 def can_add(query: jax.Array) -> bool:
@@ -65,12 +66,11 @@ def _sizes(array: jax.Array) -> tuple[jax.Array, jax.Array]:
     # A magnitude's bits, as an integer, keep its order and are nearly linear in its logarithm.
     bits = lax.bitcast_convert_type(jnp.abs(array).astype(jnp.bfloat16), jnp.int16)
     total, count = bits.sum(3, dtype=jnp.int32), (bits != 0).sum(3, dtype=jnp.int32)
-    usual, greatest = (
-        lax.bitcast_convert_type(each.astype(jnp.int16), jnp.bfloat16).astype(jnp.float32)
-        for each in (total // jnp.maximum(count, 1), bits.max(3))
-    )
-    largest = greatest.max((1, 2), keepdims=True)
-    return largest, largest / jnp.where(count > 0, usual, jnp.inf).min((1, 2), keepdims=True)
+    usual = jnp.where(count > 0, total / count, _INFINITY_BITS)
+    # One reduction finds both extremes, since short steps are bound by their launches.
+    extremes = jnp.stack([bits.max(3), -usual.astype(jnp.int16)]).max((2, 3), keepdims=True)
+    largest, least = lax.bitcast_convert_type(jnp.abs(extremes), jnp.bfloat16).astype(jnp.float32)
+    return largest, largest / least
 
 
 @dataclass(frozen=True)
