@@ -3,8 +3,6 @@
 Short rows are ordered by comparing all pairs, which fuses into a few passes where a sort would not.
 """
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
@@ -36,12 +34,9 @@ def blocks_to_attend(
         count = operands.block_indices.shape[-1]
         blocks = _accept_blocks(operands.block_indices, visibility, options.block_size)
         blocks = blocks[..., :existing]
+    elif (count := options.top_k_blocks) >= existing:
+        blocks = _visible_blocks(operands.index_query, visibility, options.block_size, existing)
     else:
-        count = options.top_k_blocks
-        if count > existing:  # Every visible block is selected, so none needs a score.
-            options = dataclasses.replace(
-                options, top_k_blocks=existing, local_blocks=existing, init_blocks=0
-            )
         index_query, index_key = operands.index_query, operands.index_key
         blocks = _choose_blocks(primitives, index_query, index_key, visibility, options)
         if blocks.shape[1] <= UNSORTED_QUERIES:
@@ -54,6 +49,15 @@ def blocks_to_attend(
 
 def _named_selection(blocks: jax.Array) -> jax.Array:
     return checkpoint_name(checkpoint_name(blocks, SELECTION), CONTEXT)
+
+
+def _visible_blocks(
+    index_query: jax.Array, visibility: Visibility, block_size: int, existing: int
+) -> jax.Array:
+    """The selection when there is room for every block, so that none needs a score."""
+    blocks = jnp.arange(existing, dtype=jnp.int32)
+    blocks = jnp.where(blocks <= _own_block(visibility, block_size), blocks, -1)
+    return sharded_like(jnp.broadcast_to(blocks, (*index_query.shape[:3], existing)), index_query)
 
 
 def _choose_blocks(

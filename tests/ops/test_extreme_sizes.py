@@ -22,7 +22,7 @@ def test_blocks_that_cannot_exist_cost_nothing(counts):
     def program(**counts):
         return jit(lambda *x: attention(*x, **counts)).lower(*OPERANDS).as_text()
 
-    assert program(top_k_blocks=2**16, **counts) == program(top_k_blocks=4)
+    assert program(top_k_blocks=2**16, **counts) == program(top_k_blocks=3)
 
 
 def test_a_selection_longer_than_the_keys_is_padded():
