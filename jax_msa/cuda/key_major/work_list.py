@@ -10,11 +10,13 @@ are in order as they stand, and are listed a round at a time, since there are qu
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from jax_msa.cuda import tuning
 from jax_msa.cuda.key_major.plan import Plan, pad
@@ -108,14 +110,15 @@ class WorkList(Rounds):
             begin, end = (slot[:, None] * plan.span_length for slot in (first_slot, end_slot))
             cells = -((begin - end) // (plan.span_ctas * CELL))
             cuts = jnp.minimum(begin + cells * CELL * _count(plan.span_ctas + 1), end)
-            self._cta_ranges = cuts, cuts[:, :: plan.span_ctas // plan.index_ctas]
+            index_cuts = cuts
         else:
             self._lists = ranges, *self._sort(ranges)
             self._spans = span_records(plan, self.key_limit)
-            self._cta_ranges = (
-                _balance(plan, self._lists[1], plan.span_ctas, plan.step_edges),
-                _balance(plan, self._lists[1], plan.index_ctas, abi.ROWS),
-            )
+            # One pass cuts for both branches, since a short step is bound by its launches.
+            balance = jax.vmap(partial(_balance, plan, self._lists[1], plan.span_ctas))
+            # Built from scalars: `custom_partitioning` refuses a constant array.
+            cuts, index_cuts = balance(jnp.where(_count(2) == 0, plan.step_edges, abi.ROWS))
+        self._cta_ranges = cuts, index_cuts[:, :: plan.span_ctas // plan.index_ctas]
 
     def round(self, index: jax.Array) -> Round:
         plan = self.plan
@@ -166,7 +169,7 @@ class CachedOrder(Rounds):
         )
 
 
-def _balance(plan: Plan, ranges: jax.Array, ctas: int, step_edges: int) -> jax.Array:
+def _balance(plan: Plan, ranges: jax.Array, ctas: int, step_edges: ArrayLike) -> jax.Array:
     """Where to cut each span's sorted edges into `ctas` ranges that take equally long."""
     total = running_costs(plan, ranges, step_edges)
     begins = CELL * count_below(total, total[:, -1:] * (_count(ctas) / ctas))
@@ -196,7 +199,7 @@ def _aligned_window(plan: Plan, ranges: jax.Array) -> jax.Array:
     return abi.range_first(ranges) >> (plan.block_size.bit_length() - 1)
 
 
-def running_costs(plan: Plan, sorted_ranges: jax.Array, step_edges: int) -> jax.Array:
+def running_costs(plan: Plan, sorted_ranges: jax.Array, step_edges: ArrayLike) -> jax.Array:
     """The estimated cost of each span's edges, up to the end of each cell."""
     size = plan.block_size
     ranges = pad(sorted_ranges, 1, -(-plan.capacity // CELL) * CELL, -1)
