@@ -57,7 +57,7 @@ def _visible_blocks(
     """The selection when there is room for every block, so that none needs a score."""
     blocks = jnp.arange(existing, dtype=jnp.int32)
     blocks = jnp.where(blocks <= _own_block(visibility, block_size), blocks, -1)
-    return sharded_like(jnp.broadcast_to(blocks, (*index_query.shape[:3], existing)), index_query)
+    return _for_each_query(blocks, index_query)
 
 
 def _choose_blocks(
@@ -87,10 +87,16 @@ def _choose_blocks(
             local_blocks=options.local_blocks,
         )
         parts.append(candidates.blocks)
-    rows = index_query.shape[:3]
-    parts = [jnp.broadcast_to(part, (*rows, part.shape[-1])) for part in parts]
-    parts = [sharded_like(part, index_query) for part in parts]
+    parts = [_for_each_query(part, index_query) for part in parts]
     return jnp.maximum(jnp.concatenate(parts, axis=-1), -1)
+
+
+def _for_each_query(blocks: jax.Array, index_query: jax.Array) -> jax.Array:
+    """`blocks` as `[B, T, Hi, ids]`, on the devices of `index_query`."""
+    # `jit` forgets the devices of an operand that nothing reads. XLA later folds these zeros away.
+    zeros = 0 * jnp.isnan(index_query[..., :1]).astype(jnp.int32)
+    blocks = jnp.broadcast_to(blocks, (*index_query.shape[:3], blocks.shape[-1]))
+    return sharded_like(blocks, index_query) + zeros
 
 
 def _accept_blocks(block_indices: jax.Array, visibility: Visibility, block_size: int) -> jax.Array:

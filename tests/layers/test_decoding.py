@@ -100,7 +100,7 @@ def test_left_padding_and_later_documents_match_the_packed_pass():
 
 
 def test_nothing_of_an_earlier_request_reaches_the_next():
-    layer = make_layer(decode=True)
+    layer = make_layer(decode=True, top_k_blocks=2)
     layer.init_cache((2, 12, FEATURES))
     call(layer, X[:, :11] * np.nan, lengths=np.full(2, 11))
     layer.reset_cache()
@@ -199,7 +199,7 @@ def test_a_value_that_is_not_finite_stays_in_its_document(mode):
 
 
 def test_gradients_through_the_cache_keep_nan_in_its_document():
-    layer, ids = make_layer(), np.repeat([[0, 1, 2]], [5, 2, 5], axis=1)
+    layer, ids = make_layer(top_k_blocks=2), np.repeat([[0, 1, 2]], [5, 2, 5], axis=1)
     cache = layer.make_stacked_cache(1, (1, 12, FEATURES))
     gradient = jax.jit(jax.grad(lambda x: layer(x, segment_ids=ids, cache=cache)[0].sum()))
     clean, spoilt = (

@@ -233,3 +233,20 @@ def test_vmap_around_a_sharded_batch(kind, mapped):
         results, used = run(lambda both: ensemble(*both), (case, queries))
     assert_same({name: np.asarray(x)[1] for name, x in results.items()}, expected())
     assert used == {"all-reduce"}
+
+
+@KINDS
+@pytest.mark.parametrize(
+    "counts",
+    [{"top_k_blocks": 4}, {"top_k_blocks": 9}, {"top_k_blocks": 2, "local_blocks": 2}],
+    ids=["all", "more", "forced"],
+)
+def test_a_selection_that_needs_no_scores_stays_where_its_operands_are(kind, counts):
+    mesh = jax.make_mesh((2,), ("data",), (kind,))
+    select = functools.partial(jax_msa.select_blocks, block_size=8, **counts)
+    for where in (jax.NamedSharding(mesh, jax.P("data")), jax.devices()[1]):
+        operand = jax.device_put(cases.normal(0, (2, 32, 1, 4)), where)
+        blocks = select(operand, operand)
+        assert blocks.devices() == operand.devices()
+        if kind == AxisType.Explicit:  # On an auto mesh the compiler chooses.
+            assert blocks.sharding.is_equivalent_to(operand.sharding, 4)
