@@ -286,5 +286,6 @@ def useful_flops(program: Program) -> int:
         "block_sparse_attention": main * attended_pairs,
         "select_blocks": 0,
     }[program.operation]
-    selection = index_product * causal_pairs if program.selects else 0
+    scores = program.selects and program.length > shape.top_k_blocks * shape.block_size
+    selection = index_product * causal_pairs if scores else 0
     return program.batch * (attention + selection) // program.steps

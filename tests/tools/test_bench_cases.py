@@ -112,6 +112,7 @@ def test_useful_work_follows_the_case():
     assert flops("m3-8K-recorded") == flops("m3-8K-gradient") == flops("m3-8K-ring8")
     assert flops("m3-3x8K") == 3 * flops("m3-8K")
     assert 7 * flops("m3-8K-forward") == 2 * flops("m3-8K-attention")
+    assert flops("m3-2K-select") == 0 < flops("m3-4K-select")
     one_token = 2 * 128 * (4 * 2**17 + 2 * 64 * 16 * 128)
     assert flops("m3-128K-decode") == pytest.approx(one_token, rel=0.01)
 
