@@ -23,7 +23,7 @@ SPREAD_BUDGET = 2.0**33
 
 The error from underflow grows with that product. Up to this limit it is less than rounding's.
 """
-_INFINITY_BITS = 0x7F80
+_INFINITY_BITS = 0x7F80  # of bfloat16; a head of zeros gets these, so that it is never the least
 
 
 def can_add(query: jax.Array) -> bool:
@@ -67,7 +67,7 @@ def _sizes(array: jax.Array) -> tuple[jax.Array, jax.Array]:
     bits = lax.bitcast_convert_type(jnp.abs(array).astype(jnp.bfloat16), jnp.int16)
     total, count = bits.sum(3, dtype=jnp.int32), (bits != 0).sum(3, dtype=jnp.int32)
     usual = jnp.where(count > 0, total / count, _INFINITY_BITS)
-    # One reduction finds both extremes, since short steps are bound by their launches.
+    # The maximum of `-usual` gives its minimum, so one kernel finds both extremes.
     extremes = jnp.stack([bits.max(3), -usual.astype(jnp.int16)]).max((2, 3), keepdims=True)
     largest, least = lax.bitcast_convert_type(jnp.abs(extremes), jnp.bfloat16).astype(jnp.float32)
     return largest, largest / least

@@ -114,9 +114,9 @@ class WorkList(Rounds):
         else:
             self._lists = ranges, *self._sort(ranges)
             self._spans = span_records(plan, self.key_limit)
-            # One pass cuts for both branches, since a short step is bound by its launches.
+            # The branches differ in the edges that a step takes. One pass for both saves launches.
             balance = jax.vmap(partial(_balance, plan, self._lists[1], plan.span_ctas))
-            # Built from scalars: `custom_partitioning` refuses a constant array.
+            # The pair is built from scalars, since `custom_partitioning` refuses a constant array.
             cuts, index_cuts = balance(jnp.where(_count(2) == 0, plan.step_edges, abi.ROWS))
         self._cta_ranges = cuts, index_cuts[:, :: plan.span_ctas // plan.index_ctas]
 
